@@ -1,0 +1,75 @@
+"""What numba kernels need and numba lacks.
+
+Loads and stores are little-endian, at any element of a contiguous array. Nothing checks their
+bounds: a caller leaves room after the last element that it addresses.
+"""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+
+def _address(context: Any, builder: Any, signature: Any, args: Any, bits: int) -> Any:
+    data = context.make_array(signature.args[0])(context, builder, args[0]).data
+    return builder.bitcast(builder.gep(data, [args[1]]), ir.IntType(bits).as_pointer())
+
+
+@intrinsic
+def load_u64(typing_context: Any, array: Any, index: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        address = _address(context, builder, signature, args, 64)
+        return builder.load(address, align=1, typ=ir.IntType(64))
+
+    return types.uint64(array, types.uint64), generate
+
+
+@intrinsic
+def load_byte(typing_context: Any, array: Any, index: Any, byte: Any) -> Any:
+    """One byte of an element, as uint64."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        address = builder.gep(_address(context, builder, signature, args, 8), [args[2]])
+        return builder.zext(builder.load(address, typ=ir.IntType(8)), ir.IntType(64))
+
+    return types.uint64(array, types.uint64, types.uint64), generate
+
+
+@intrinsic
+def store_u64(typing_context: Any, array: Any, index: Any, value: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        builder.store(args[2], _address(context, builder, signature, args, 64), align=1)
+
+    return types.void(array, types.uint64, types.uint64), generate
+
+
+@intrinsic
+def trailing_zeros(typing_context: Any, value: Any) -> Any:
+    """`value` must not be zero."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.cttz(args[0], cgutils.true_bit)
+
+    return types.uint64(types.uint64), generate
+
+
+@intrinsic(prefer_literal=True)
+def stack_array(typing_context: Any, count: Any, dtype: Any) -> Any:
+    """An uninitialised array of a constant length, which lasts until the kernel returns."""
+    array_type = types.Array(dtype.instance_type, 1, "C")
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        item = context.get_data_type(array_type.dtype)
+        data = cgutils.alloca_once(builder, item, size=count.literal_value)
+        data.align = 64
+        length = context.get_constant(types.intp, count.literal_value)
+        itemsize = context.get_constant(types.intp, context.get_abi_sizeof(item))
+        array = context.make_array(array_type)(context, builder)
+        context.populate_array(
+            array, data=data, shape=[length], strides=[itemsize], itemsize=itemsize, meminfo=None
+        )
+        return array._getvalue()
+
+    return array_type(count, dtype), generate

@@ -1,0 +1,64 @@
+"""Tensors seen as matrices of raw bits."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+import torch
+
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+# In these, a lone sign bit is -0.0. In the fnuz types it is NaN, and in integers the minimum.
+_WITH_NEGATIVE_ZERO = (
+    torch.bfloat16,
+    torch.float16,
+    torch.float32,
+    torch.float64,
+    torch.float8_e4m3fn,
+    torch.float8_e5m2,
+)
+
+_CHUNK_ELEMENTS = 1 << 22
+
+
+def ceil_div(numerator: int, denominator: int) -> int:
+    return -(-numerator // denominator)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def bits_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The signed integer type as wide as `dtype`."""
+    return _INTEGERS[dtype.itemsize]
+
+
+def as_bits(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.view(bits_dtype(tensor.dtype))
+
+
+def magnitude_bits(dtype: torch.dtype) -> int:
+    """The bits of which a nonzero value has at least one set, as a signed integer."""
+    return (1 << 8 * dtype.itemsize - 1) - 1 if dtype in _WITH_NEGATIVE_ZERO else -1
+
+
+def is_nonzero(tensor: torch.Tensor) -> torch.Tensor:
+    """`tensor != 0`, by bits: torch cannot compare fp8 everywhere, and may flush subnormals."""
+    return (as_bits(tensor) & magnitude_bits(tensor.dtype)).bool()
+
+
+def matrix_shape(shape: Sequence[int]) -> tuple[int, int]:
+    """Rows and columns, where a row runs along the last axis."""
+    return math.prod(shape[:-1]), shape[-1] if shape else 1
+
+
+def row_chunks(matrix: torch.Tensor) -> Iterator[slice]:
+    """Runs of rows, short enough that temporaries for one stay small."""
+    rows, cols = matrix.shape
+    step = max(1, _CHUNK_ELEMENTS // max(1, cols))
+    return (slice(row, row + step) for row in range(0, rows, step))
+
+
+def count_nonzero(tensor: torch.Tensor) -> int:
+    matrix = tensor.reshape(matrix_shape(tensor.shape))
+    return int(sum(is_nonzero(matrix[rows]).count_nonzero() for rows in row_chunks(matrix)))

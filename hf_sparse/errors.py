@@ -1,0 +1,17 @@
+"""The exceptions and the warning that hf_sparse raises on its own account."""
+
+
+class FormatError(ValueError):
+    """A tensor does not fit the format that was asked for."""
+
+
+class CheckpointError(ValueError):
+    """A checkpoint is incomplete, inconsistent, or from a newer version."""
+
+
+class BackendError(RuntimeError):
+    """No backend can run here, or the one asked for cannot."""
+
+
+class SparseWarning(UserWarning):
+    """A setting had less effect than its user probably expects."""

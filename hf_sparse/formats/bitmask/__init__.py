@@ -1,0 +1,1 @@
+"""Nonzero values, and one bit a weight that says where they go."""

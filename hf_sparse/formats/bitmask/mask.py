@@ -1,0 +1,32 @@
+"""The half of `bitmask` encoding that all backends share: the mask and its index."""
+
+import torch
+
+from hf_sparse.bits import segment_packbits
+from hf_sparse.bits.segments import SEGMENT, build_index, segments_per_row
+from hf_sparse.bits.views import bits_dtype, ceil_div, is_nonzero, row_chunks
+from hf_sparse.formats.bitmask.layout import PADDING, PER_TILE
+
+
+def _count_segments(mask: torch.Tensor) -> torch.Tensor:
+    counts = mask - (mask >> 1 & 0x55)
+    counts = (counts & 0x33) + (counts >> 2 & 0x33)
+    counts = counts + (counts >> 4) & 0x0F
+    padded = torch.nn.functional.pad(counts, (0, -mask.shape[1] % (SEGMENT // 8)))
+    return padded.view(len(mask), -1, SEGMENT // 8).sum(-1)
+
+
+def encode_mask(matrix: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """All four payloads, with `values` padded but not yet filled."""
+    rows, cols = matrix.shape
+    mask = matrix.new_empty((rows, ceil_div(cols, 8)), dtype=torch.uint8)
+    counts = matrix.new_empty((rows, segments_per_row(cols)), dtype=torch.int64)
+    for chunk in row_chunks(matrix):
+        flags = is_nonzero(matrix[chunk])
+        row_bounds = torch.arange(len(flags) + 1, device=matrix.device) * cols
+        mask[chunk] = segment_packbits(flags, row_bounds, "little")[0].view(len(flags), -1)
+        counts[chunk] = _count_segments(mask[chunk])
+    offsets, bases, nonzeros = build_index(counts, PER_TILE)
+    values = matrix.new_empty(nonzeros + PADDING, dtype=bits_dtype(matrix.dtype))
+    values[nonzeros:] = 0
+    return values, mask, offsets, bases

@@ -1,0 +1,32 @@
+"""`bitmask` in plain PyTorch: the specification that the kernels are tested against."""
+
+import torch
+
+from hf_sparse.bits import unpackbits
+from hf_sparse.bits.segments import segment_starts
+from hf_sparse.bits.views import as_bits, is_nonzero, row_chunks
+from hf_sparse.formats.bitmask.layout import PER_TILE
+from hf_sparse.formats.bitmask.mask import encode_mask
+
+
+def encode(matrix: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    values, mask, offsets, bases = encode_mask(matrix)
+    filled = 0
+    for chunk in row_chunks(matrix):
+        kept = as_bits(matrix[chunk])[is_nonzero(matrix[chunk])]
+        values[filled : filled + len(kept)] = kept
+        filled += len(kept)
+    return values, mask, offsets, bases
+
+
+def decode(
+    values: torch.Tensor,
+    mask: torch.Tensor,
+    offsets: torch.Tensor,
+    bases: torch.Tensor,
+    out: torch.Tensor,
+) -> None:
+    rows, cols = out.shape
+    present = unpackbits(mask, "little").view(rows, -1)[:, :cols]
+    row_starts = segment_starts(offsets, bases, PER_TILE)[:, :1]
+    as_bits(out).copy_(torch.where(present.bool(), values[row_starts + present.cumsum(1) - 1], 0))

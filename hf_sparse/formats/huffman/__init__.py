@@ -1,0 +1,1 @@
+"""bf16 with a Huffman-coded exponent."""

@@ -1,0 +1,23 @@
+"""The formats, by name. On a tie in size, "auto" takes the earlier one."""
+
+from hf_sparse.formats.base import Format
+from hf_sparse.formats.bitmask.layout import Bitmask
+from hf_sparse.formats.huffman.layout import Huffman
+from hf_sparse.formats.two_four.layout import TwoFour
+
+AUTO = "auto"
+DENSE = "dense"
+
+FORMATS: dict[str, Format] = {
+    "2:4": TwoFour(),
+    "bitmask": Bitmask(),
+    "huffman": Huffman(),
+}
+
+
+def check_format_name(name: object) -> str:
+    """`name`, if it is "auto" or a format's."""
+    if not isinstance(name, str) or (name != AUTO and name not in FORMATS):
+        known = ", ".join(map(repr, (AUTO, *FORMATS)))
+        raise ValueError(f"There is no format {name!r}. Use one of {known}.")
+    return name

@@ -1,0 +1,1 @@
+"""Two values and their positions for each group of four weights."""

@@ -1,0 +1,70 @@
+"""The stored form of `2:4`.
+
+    weights     0 a 0 b | c 0 0 0
+    values        a   b | c 0
+    positions     1   3 | 0 1       = 0x4D
+
+    values     [rows, cols / 2]         two values a group, as integers of their width
+    positions  uint8 [ceil(groups / 2)] four bits a group, row-major, first group lowest: the
+                                        first value's position | the second's << 2
+
+The first position is always the lower. A group with fewer than two nonzeros makes up the number
+with its first zeros.
+"""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+
+from hf_sparse.bits.views import bits_dtype, ceil_div
+from hf_sparse.errors import FormatError
+from hf_sparse.formats.base import SPARSE_DTYPES, Format, Spec
+from hf_sparse.patterns import first_violation
+
+
+def _position_code(flags: int) -> int:
+    first, second = sorted(sorted(range(4), key=lambda i: not flags >> i & 1)[:2])
+    return first | second << 2
+
+
+# Indexed by a group's four nonzero flags, first weight lowest.
+POSITION_CODES = tuple(_position_code(flags) for flags in range(16))
+
+
+def empty_payloads(matrix: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    specs = TwoFour().expected_specs(Spec(matrix.dtype, tuple(matrix.shape)), {})
+    return tuple(matrix.new_empty(spec.shape, dtype=spec.dtype) for spec in specs)
+
+
+class TwoFour(Format):
+    name = "2:4"
+    version = 1
+    parts = ("values", "positions")
+    dtypes = SPARSE_DTYPES
+    keeps_negative_zero = False
+
+    def least_nbytes(self, matrix: torch.Tensor) -> int:
+        return matrix.nbytes // 2 + matrix.numel() // 8
+
+    def expected_specs(self, matrix: Spec, stored: Mapping[str, Spec]) -> Sequence[Spec]:
+        rows, cols = matrix.shape
+        return (
+            Spec(bits_dtype(matrix.dtype), (rows, cols // 2)),
+            Spec(torch.uint8, (ceil_div(rows * cols, 8),)),
+        )
+
+    def check_layout(self, matrix: Spec) -> None:
+        super().check_layout(matrix)
+        if matrix.shape[1] % 4:
+            raise FormatError(
+                f"2:4 needs an input width that is a multiple of 4, not {matrix.shape[1]}. "
+                'Use format="bitmask", which takes any width.'
+            )
+
+    def check_values(self, matrix: torch.Tensor) -> None:
+        if bad := first_violation(matrix, kept=2, group=4):
+            raise FormatError(
+                f"the weight is not 2:4: row {bad.row}, group {bad.column // 4} (inputs "
+                f"{bad.column} to {bad.column + 3}) has {bad.nonzeros} nonzeros. Use "
+                'format="auto" or "bitmask", or prune="2:4", which changes the weights.'
+            )

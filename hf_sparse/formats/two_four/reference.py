@@ -1,0 +1,33 @@
+"""`2:4` in plain PyTorch: the specification that the kernels are tested against."""
+
+import torch
+
+from hf_sparse.bits.views import as_bits, is_nonzero, row_chunks
+from hf_sparse.formats.two_four.layout import POSITION_CODES, empty_payloads
+
+
+def _places(codes: torch.Tensor) -> torch.Tensor:
+    return torch.stack([codes & 3, codes >> 2], dim=-1).long()
+
+
+def encode(matrix: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    rows, cols = matrix.shape
+    values, positions = empty_payloads(matrix)
+    all_codes = positions.new_zeros(2 * len(positions))
+    codes = all_codes[: matrix.numel() // 4].view(rows, cols // 4)
+    table = positions.new_tensor(POSITION_CODES)
+    flag_bits = positions.new_tensor([1, 2, 4, 8])
+    for chunk in row_chunks(matrix):
+        groups = matrix[chunk].unflatten(1, (-1, 4))
+        nonzero = is_nonzero(groups)
+        codes[chunk] = table[(nonzero * flag_bits).sum(-1)]
+        kept = torch.where(nonzero, as_bits(groups), 0).gather(-1, _places(codes[chunk]))
+        values[chunk] = kept.flatten(1)
+    torch.bitwise_or(all_codes[0::2], all_codes[1::2] << 4, out=positions)
+    return values, positions
+
+
+def decode(values: torch.Tensor, positions: torch.Tensor, out: torch.Tensor) -> None:
+    groups = as_bits(out).view(-1, 4)
+    codes = torch.stack([positions & 0x0F, positions >> 4], dim=-1).flatten()[: len(groups)]
+    groups.zero_().scatter_(1, _places(codes), values.view(-1, 2))
