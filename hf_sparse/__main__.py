@@ -1,0 +1,5 @@
+import sys
+
+from hf_sparse.cli.main import main
+
+sys.exit(main())

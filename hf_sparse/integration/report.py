@@ -1,0 +1,161 @@
+"""`report`: what each layer of a model takes, and why some stayed dense."""
+
+import dataclasses
+import math
+from typing import Any
+
+import torch
+from torch import nn
+
+from hf_sparse.bits.views import count_nonzero, dtype_name
+from hf_sparse.formats import DENSE
+from hf_sparse.integration.selection import linear_layers, why_dense
+from hf_sparse.nn.functional import FUSED
+from hf_sparse.nn.layers import CompressedLayer
+
+
+@dataclasses.dataclass(frozen=True)
+class LayerReport:
+    """One weight matrix. `sparsity` is the fraction of zeros, or None while it is offloaded."""
+
+    name: str
+    format: str
+    shape: tuple[int, ...]
+    dtype: str
+    sparsity: float | None
+    nbytes: int
+    dense_nbytes: int
+    note: str
+
+    @property
+    def weights(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def bits_per_weight(self) -> float:
+        return 8 * self.nbytes / max(1, self.weights)
+
+
+@dataclasses.dataclass(frozen=True)
+class Report:
+    """Prints as a table. `other_nbytes` is what the layers leave out: biases and norms."""
+
+    layers: tuple[LayerReport, ...]
+    other_nbytes: int
+
+    @property
+    def compressed_layers(self) -> tuple[LayerReport, ...]:
+        return tuple(layer for layer in self.layers if layer.format != DENSE)
+
+    @property
+    def nbytes(self) -> int:
+        return self.other_nbytes + sum(layer.nbytes for layer in self.layers)
+
+    @property
+    def dense_nbytes(self) -> int:
+        return self.other_nbytes + sum(layer.dense_nbytes for layer in self.layers)
+
+    @property
+    def bits_per_weight(self) -> float | None:
+        """Over the compressed layers, if there are any."""
+        weights = sum(layer.weights for layer in self.compressed_layers)
+        nbytes = sum(layer.nbytes for layer in self.compressed_layers)
+        return 8 * nbytes / weights if weights else None
+
+    def to_dict(self) -> dict[str, Any]:
+        layers = [
+            {**dataclasses.asdict(layer), "bits_per_weight": layer.bits_per_weight}
+            for layer in self.layers
+        ]
+        totals = {
+            "compressed_layers": len(self.compressed_layers),
+            "bits_per_weight": self.bits_per_weight,
+            "nbytes": self.nbytes,
+            "dense_nbytes": self.dense_nbytes,
+        }
+        return {"layers": layers, "totals": totals}
+
+    def summary(self) -> str:
+        count = f"{len(self.compressed_layers)} of {len(self.layers)} layers compressed"
+        if self.bits_per_weight is None:
+            return f"{count}. Total {readable_size(self.nbytes)}."
+        return (
+            f"{count}, to {self.bits_per_weight:.2f} bits a weight. "
+            f"Total {readable_size(self.nbytes)}, {self.nbytes / self.dense_nbytes:.1%} "
+            f"of the dense {readable_size(self.dense_nbytes)}."
+        )
+
+    def __str__(self) -> str:
+        rows = [("Layer", "Format", "Dtype", "Shape", "Sparsity", "Bytes", "Bits/weight", "Note")]
+        rows += [_cells(layer) for layer in self.layers]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        template = "  ".join(f"{{:{a}{w}}}" for a, w in zip("<<<>>>><", widths, strict=True))
+        return "\n".join([*(template.format(*row).rstrip() for row in rows), "", self.summary()])
+
+    __repr__ = __str__
+
+
+def report(model: nn.Module) -> Report:
+    """Describes each weight matrix of a dense or compressed model. Tied weights count once."""
+    linears = linear_layers(model)
+    layers, other_nbytes, seen = [], 0, set()
+    for prefix, module in model.named_modules():
+        if isinstance(module, CompressedLayer):
+            layers.append(_compressed_row(prefix, module))
+            seen |= {id(payload) for payload in module.compressed.payloads.values()}
+        for name, tensor in module.named_parameters(prefix, recurse=False):
+            if id(tensor) in seen:
+                continue
+            seen.add(id(tensor))
+            if tensor.dim() < 2:
+                other_nbytes += tensor.nbytes
+            else:
+                kind = "embedding" if isinstance(module, nn.Embedding) else "not a Linear layer"
+                note = (why_dense(module) or "") if name in linears else kind
+                layers.append(_dense_row(name.removesuffix(".weight"), tensor, note))
+    return Report(tuple(layers), other_nbytes)
+
+
+def readable_size(nbytes: int) -> str:
+    for unit, size in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if nbytes >= size:
+            return f"{nbytes / size:.1f} {unit}"
+    return f"{nbytes} B"
+
+
+def _sparsity(tensor: torch.Tensor) -> float | None:
+    if tensor.is_meta:
+        return None
+    return 1 - count_nonzero(tensor.detach()) / tensor.numel() if tensor.numel() else 0.0
+
+
+def _dense_row(name: str, tensor: torch.Tensor, note: str) -> LayerReport:
+    shape, dtype, nbytes = tuple(tensor.shape), dtype_name(tensor.dtype), tensor.nbytes
+    return LayerReport(name, DENSE, shape, dtype, _sparsity(tensor), nbytes, nbytes, note)
+
+
+def _compressed_row(name: str, layer: CompressedLayer) -> LayerReport:
+    compressed = layer.compressed
+    return LayerReport(
+        name,
+        compressed.format,
+        tuple(layer.weight.shape),
+        dtype_name(compressed.dtype),
+        _sparsity(compressed.decompress()),
+        compressed.nbytes,
+        compressed.shape.numel() * compressed.dtype.itemsize,
+        "no fused kernel: runs exact" if layer.matmul == FUSED else "",
+    )
+
+
+def _cells(layer: LayerReport) -> tuple[str, str, str, str, str, str, str, str]:
+    return (
+        layer.name,
+        layer.format,
+        layer.dtype,
+        " x ".join(map(str, layer.shape)),
+        "?" if layer.sparsity is None else f"{layer.sparsity:.1%}",
+        f"{layer.nbytes:,}",
+        f"{layer.bits_per_weight:.2f}",
+        layer.note,
+    )

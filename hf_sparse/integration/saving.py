@@ -1,0 +1,43 @@
+"""What `save_pretrained` writes besides the model's own tensors."""
+
+from typing import Any
+
+import torch
+from transformers.core_model_loading import WeightConverter, revert_weight_conversion
+
+from hf_sparse.formats import Spec
+from hf_sparse.integration.manifest import Dense, Manifest, Stored
+from hf_sparse.integration.selection import linear_layers, why_dense
+from hf_sparse.nn.layers import CompressedLayer
+
+# The name of a tensor that no model expects, so that stock Transformers prints it in its report.
+NOTICE = "THIS MODEL IS COMPRESSED: import hf_sparse before loading it"
+
+
+def without_converters(conversions: list[Any]) -> list[Any]:
+    """Renamings are safe for payloads, but a converter would split or merge them as weights."""
+    return [entry for entry in conversions if not isinstance(entry, WeightConverter)]
+
+
+def guard_tensors(model: Any) -> dict[str, torch.Tensor]:
+    """One element under each compressed weight's name.
+
+    Stock Transformers would fill a missing weight with random numbers, but raises on a wrong shape.
+    """
+    names = [n for n, layer in linear_layers(model).items() if isinstance(layer, CompressedLayer)]
+    return {name: torch.zeros(1, dtype=torch.uint8) for name in names + [NOTICE] * bool(names)}
+
+
+def describe(model: Any) -> Manifest:
+    """The manifest of the model as it is now, under the names that its files will use."""
+    entries: Manifest = {}
+    for name, layer in linear_layers(model).items():
+        if isinstance(layer, CompressedLayer):
+            stored = layer.compressed
+            entries[name] = Stored(stored.format, Spec(stored.dtype, tuple(stored.shape)))
+        elif reason := why_dense(layer):
+            entries[name] = Dense(reason)
+    if without_converters(model._weight_conversions) != model._weight_conversions:
+        return entries
+    # With no converter, this only renames, and never looks at a value.
+    return revert_weight_conversion(model, entries)  # type: ignore[arg-type]

@@ -1,0 +1,1 @@
+"""Layers that hold a compressed weight. They name no format."""

@@ -1,0 +1,1 @@
+"""Makes dense weights sparse. This is the only lossy part of hf_sparse."""
