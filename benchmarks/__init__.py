@@ -1,0 +1,1 @@
+"""Measurements. Run each from the project's root: python -m benchmarks.NAME --help"""

@@ -1,0 +1,56 @@
+import os
+
+import pytest
+import torch
+
+# Triton reads this when it is imported, which importing Transformers may do.
+if not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+
+BACKENDS = ["reference", "cpu", pytest.param("triton", marks=pytest.mark.gpu)]
+
+
+def pytest_configure(config):
+    # Not in pyproject.toml, where naming the class would import Triton too early.
+    config.addinivalue_line("filterwarnings", "error::hf_sparse.SparseWarning")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") or item.get_closest_marker("compiled"):
+        pytest.importorskip("triton")
+    if item.get_closest_marker("compiled") and os.environ.get("TRITON_INTERPRET") == "1":
+        pytest.skip("needs a GPU or a PTX simulator")
+
+
+@pytest.fixture(autouse=True)
+def _fresh_start(monkeypatch):
+    monkeypatch.delenv("HF_SPARSE_BACKEND", raising=False)
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=BACKENDS)
+def backend(request, monkeypatch):
+    monkeypatch.setenv("HF_SPARSE_BACKEND", request.param)
+    return request.param
+
+
+@pytest.fixture
+def device(backend):
+    """Where the tensors for `backend` belong."""
+    return torch.device("cuda" if backend == "triton" and torch.cuda.is_available() else "cpu")
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """Gives the folder of a tiny dense model. Tests share it, so they must not change it."""
+    from tests.models import build
+
+    folders = {}
+
+    def folder_of(architecture="llama", dtype=torch.bfloat16):
+        if (architecture, dtype) not in folders:
+            folders[architecture, dtype] = folder = tmp_path_factory.mktemp(architecture)
+            build(architecture, dtype).save_pretrained(folder)
+        return folders[architecture, dtype]
+
+    return folder_of

@@ -1,0 +1,110 @@
+"""Tiny random models, and what the tests do with them."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+import transformers as tf
+from safetensors.torch import load_file, save_file
+
+from hf_sparse import SparseConfig, report
+
+ROOT = Path(__file__).parent.parent
+PRUNING = {"huffman": None, "bitmask": 0.5, "2:4": "2:4"}
+QUERY = "model.layers.0.self_attn.q_proj"
+
+_SIZES = {"vocab_size": 96, "hidden_size": 64, "intermediate_size": 144, "num_attention_heads": 2}
+_SIZES |= {"num_hidden_layers": 2, "pad_token_id": 0}
+_DECODER = {**_SIZES, "num_key_value_heads": 2, "bos_token_id": 1, "eos_token_id": 2}
+
+# The class, its config, and how many layers are compressed by default.
+ARCHITECTURES = {
+    "llama": ("LlamaForCausalLM", _DECODER, 14),
+    "tied_llama": ("LlamaForCausalLM", {**_DECODER, "tie_word_embeddings": True}, 14),
+    "odd_llama": ("LlamaForCausalLM", {**_DECODER, "intermediate_size": 131}, 14),
+    "gpt2": (
+        "GPT2LMHeadModel",
+        {"vocab_size": 96, "n_embd": 64, "n_layer": 2, "n_head": 2}
+        | {"bos_token_id": 1, "eos_token_id": 2},
+        8,
+    ),
+    "bert": ("BertForSequenceClassification", _SIZES, 13),
+    "t5": (
+        "T5ForConditionalGeneration",
+        {"vocab_size": 96, "d_model": 64, "d_kv": 32, "d_ff": 128, "num_layers": 1, "num_heads": 2},
+        16,
+    ),
+    "nomic_bert": ("NomicBertModel", _SIZES, 14),  # Its files hold Q, K and V as one tensor.
+    "mixtral": ("MixtralForCausalLM", {**_DECODER, "num_local_experts": 2}, 8),
+}
+
+
+def model_class(architecture):
+    return getattr(tf, ARCHITECTURES[architecture][0])
+
+
+def build(architecture, dtype=torch.bfloat16):
+    cls = model_class(architecture)
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        torch.manual_seed(1)
+        model = cls(cls.config_class(**ARCHITECTURES[architecture][1]))
+        for name, parameter in model.named_parameters():
+            if name.endswith("bias"):  # They start at zero, which would hide a lost one.
+                parameter.normal_(std=0.02)
+    return model.to(dtype).eval()
+
+
+def load_compressed(folder, cls=tf.AutoModelForCausalLM, loading=None, **settings):
+    config = SparseConfig(**settings)
+    return cls.from_pretrained(folder, quantization_config=config, **(loading or {}))
+
+
+def outputs(model):
+    tokens = torch.arange(3, 17, device=model.device).view(2, 7)
+    extra = {"decoder_input_ids": tokens} if model.config.is_encoder_decoder else {}
+    with torch.no_grad():
+        return model(tokens, **extra)[0]
+
+
+def formats(model):
+    return {layer.name: layer.format for layer in report(model).compressed_layers}
+
+
+def notes(model):
+    return {layer.name: layer.note for layer in report(model).layers if layer.format == "dense"}
+
+
+def prune_like(dense, names, sparsity):
+    """Prunes by sorting, independently of hf_sparse. Among equals the earlier weight stays."""
+    for name in names if sparsity else ():
+        layer = dense.get_submodule(name)
+        is_linear = isinstance(layer, torch.nn.Linear)
+        matrix = layer.weight.data if is_linear else layer.weight.data.t()
+        groups = matrix.reshape(-1, 4) if sparsity == "2:4" else matrix.reshape(1, -1)
+        kept = 2 if sparsity == "2:4" else matrix.numel() - round(sparsity * matrix.numel())
+        dropped = groups.abs().argsort(dim=1, descending=True, stable=True)[:, kept:]
+        pruned = groups.scatter(1, dropped, 0).view(matrix.shape)
+        layer.weight.data = (pruned if is_linear else pruned.t()).contiguous()
+    return dense
+
+
+def edit_tensors(folder, change):
+    path = Path(folder, "model.safetensors")
+    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    change(tensors)
+    path.unlink()
+    save_file(tensors, path, metadata={"format": "pt"})
+
+
+def edit_config(folder, change):
+    path = Path(folder, "config.json")
+    config = json.loads(path.read_text())
+    change(config)
+    path.write_text(json.dumps(config))
+
+
+def run_python(*args, env=None):
+    command = [sys.executable, *map(str, args)]
+    return subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True, timeout=900)

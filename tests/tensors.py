@@ -1,0 +1,44 @@
+"""Tensors for each format, and comparison by bits."""
+
+import torch
+
+from hf_sparse.bits.views import as_bits, bits_dtype
+from hf_sparse.formats import FORMATS
+
+FORMAT_DTYPES = [(name, dtype) for name, format in FORMATS.items() for dtype in format.dtypes]
+
+
+def normal(shape, dtype=torch.bfloat16):
+    return (torch.randn(shape) * 0.02).to(dtype)
+
+
+def any_bits(shape, dtype):
+    limits = torch.iinfo(bits_dtype(dtype))
+    return torch.randint(limits.min, limits.max + 1, shape).to(bits_dtype(dtype)).view(dtype)
+
+
+def fitted(format, tensor, density=0.5):
+    """`tensor`, with as many of its weights set to +0.0 as suits the format."""
+    if FORMATS[format].keeps_negative_zero:
+        return tensor
+    if format == "2:4":
+        keep = (torch.rand(tensor.numel() // 4, 4).argsort(1) < 2).view(tensor.shape)
+        keep &= torch.rand(tensor.shape) < 2 * density
+    else:
+        keep = torch.rand(tensor.shape) < density
+    return torch.where(keep, as_bits(tensor), 0).view(tensor.dtype)
+
+
+def expected_back(format, tensor):
+    if FORMATS[format].keeps_negative_zero:
+        return tensor
+    return torch.where(tensor.double() == 0, 0, as_bits(tensor)).view(tensor.dtype)
+
+
+def allowed(format, shape):
+    return format != "2:4" or (len(shape) > 0 and shape[-1] % 4 == 0)
+
+
+def assert_same_bits(found, expected):
+    assert (found.dtype, found.shape) == (expected.dtype, expected.shape)
+    assert torch.equal(as_bits(found.detach()).cpu(), as_bits(expected.detach()).cpu())

@@ -1,0 +1,50 @@
+"""Imports go one way."""
+
+import ast
+
+import pytest
+
+from tests.models import ROOT
+
+PACKAGE = ROOT / "hf_sparse"
+_BELOW_FORMATS = {"errors", "backend", "bits", "patterns"}
+MAY_IMPORT = {
+    "errors": set(),
+    "backend": {"errors"},
+    "bits": {"errors", "backend"},
+    "patterns": {"bits"},
+    "pruning": _BELOW_FORMATS,
+    "formats": _BELOW_FORMATS,
+    "nn": _BELOW_FORMATS | {"formats"},
+    "integration": _BELOW_FORMATS | {"formats", "nn", "pruning"},
+    "cli": _BELOW_FORMATS | {"formats", "nn", "pruning", "integration"},
+}
+SOURCES = [path for path in PACKAGE.rglob("*.py") if path.parent != PACKAGE or path.name[0] != "_"]
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.ImportFrom):
+            assert node.level == 0
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+
+
+@pytest.mark.parametrize("layer", MAY_IMPORT)
+def test_imports_go_downwards(layer):
+    paths = [p for p in SOURCES if p.relative_to(PACKAGE).parts[0].removesuffix(".py") == layer]
+    names = [name.split(".") for path in paths for name in imports(path)]
+    assert paths
+    assert {name[1] for name in names if name[0] == "hf_sparse"} <= MAY_IMPORT[layer] | {layer}
+
+
+def test_every_part_has_a_place():
+    assert {p.relative_to(PACKAGE).parts[0].removesuffix(".py") for p in SOURCES} == set(MAY_IMPORT)
+
+
+def test_only_the_table_imports_a_format():
+    for folder in (path.parent for path in PACKAGE.glob("formats/*/layout.py")):
+        prefix = f"hf_sparse.formats.{folder.name}."
+        users = [p for p in SOURCES if any(name.startswith(prefix) for name in imports(p))]
+        assert [p.name for p in users if p.parent != folder] == ["table.py"]

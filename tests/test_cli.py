@@ -1,0 +1,190 @@
+import json
+import shutil
+
+import pytest
+import torch
+import transformers as tf
+from safetensors.torch import load_file
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+import hf_sparse
+from hf_sparse.cli.main import main
+from tests.models import QUERY, edit_config, edit_tensors, formats, run_python
+from tests.tensors import assert_same_bits
+
+TEMPLATE = "w3 {{ messages[0].content }} w4"
+
+
+@pytest.fixture
+def run(capsys):
+    def run_command(*args, status=0):
+        capsys.readouterr()
+        try:
+            found = main([str(arg) for arg in args])
+        except SystemExit as exit:
+            found = exit.code
+        captured = capsys.readouterr()
+        assert found == status, captured.err
+        return captured
+
+    return run_command
+
+
+@pytest.fixture
+def fails(run):
+    def error_line(*args, status=1):
+        errors = run(*args, status=status).err
+        assert "Traceback" not in errors and errors.splitlines()[-1].startswith("hf-sparse: error:")
+        return errors.splitlines()[-1]
+
+    return error_line
+
+
+@pytest.fixture
+def dense(checkpoint, tmp_path):
+    folder = shutil.copytree(checkpoint(), tmp_path / "modèle dense")
+    words = Tokenizer(models.WordLevel({f"w{i}": i for i in range(96)}, unk_token="w0"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    tokenizer = tf.PreTrainedTokenizerFast(tokenizer_object=words)
+    tokenizer.chat_template = {"default": TEMPLATE, "tools": "w9"}
+    tokenizer.save_pretrained(folder)
+    tf.GenerationConfig(repetition_penalty=1.5, pad_token_id=0).save_pretrained(folder)
+    (folder / "LICENSE").write_text("terms")
+    (folder / "pytorch_model.bin").write_text("the same weights again")
+    return folder
+
+
+@pytest.fixture
+def compressed(dense, run, tmp_path):
+    run("compress", dense, tmp_path / "compressed")
+    return tmp_path / "compressed"
+
+
+def test_compress_and_decompress_write_complete_models(dense, run, tmp_path):
+    result = run("compress", dense, tmp_path / "small", "--max-shard-size", "50KB")
+    assert "14 of 16 layers compressed" in result.out
+    assert "100%" in result.err and "<00:00" in result.err  # A bar, with the time remaining.
+    assert "Decompressing" in run("decompress", tmp_path / "small", tmp_path / "back").err
+
+    for folder in (tmp_path / "small", tmp_path / "back"):
+        templates = tf.AutoTokenizer.from_pretrained(folder).chat_template
+        assert templates == {"default": TEMPLATE, "tools": "w9"}
+        assert hf_sparse.load(folder).generation_config.repetition_penalty == 1.5
+        assert (folder / "LICENSE").exists() and not (folder / "pytorch_model.bin").exists()
+    assert (tmp_path / "back/config.json").read_text() == (dense / "config.json").read_text()
+    back, original = (load_file(f / "model.safetensors") for f in (tmp_path / "back", dense))
+    assert back.keys() == original.keys()
+    for name, tensor in original.items():
+        assert_same_bits(back[name], tensor)
+
+
+def test_compress_takes_the_settings_as_flags(dense, run, tmp_path):
+    flags = ["--prune", "2:4", "--format", "2:4", "--override", "re:.*q_proj=bitmask", "--json"]
+    flags += ["--targets", "re:.*attn", "--ignore", "re:.*k_proj", "re:.*v_proj"]
+    totals = json.loads(run("compress", dense, tmp_path / "out", *flags).out)["totals"]
+    assert totals["compressed_layers"] == 4
+    assert list(formats(hf_sparse.load(tmp_path / "out")).values()) == ["bitmask", "2:4"] * 2
+
+
+def test_inspect(compressed, dense, run):
+    sizes = hf_sparse.report(hf_sparse.load(compressed))
+    assert run("inspect", compressed).out == f"{sizes}\n"
+    shown = json.loads(run("inspect", compressed, "--json").out)
+    assert (shown["layers"][1]["name"], shown["layers"][1]["format"]) == (QUERY, "huffman")
+    assert shown["totals"]["nbytes"] == sizes.nbytes
+    assert "0 of 16 layers compressed" in run("inspect", dense).out
+
+
+def test_generate_follows_the_dense_model(compressed, dense, run):
+    model, command = hf_sparse.load(dense), ["generate", compressed, "w7 w8", "--max-new-tokens", 5]
+    for flags, prompt in (([], [3, 7, 8, 4]), (["--raw"], [7, 8])):
+        expected = model.generate(torch.tensor([prompt]), max_new_tokens=5)[0, len(prompt) :]
+        result = json.loads(run(*command, *flags, "--device", "cpu", "--json").out)
+        assert result["tokens"] == expected.tolist()
+        assert run(*command, *flags, "--device", "cpu").out.strip() == result["text"]
+
+
+def test_verify_passes_a_sound_model(compressed, dense, run):
+    assert run("verify", compressed).out.startswith("OK: 14 compressed layers")
+    assert json.loads(run("verify", compressed, "--against", dense, "--json").out)["ok"]
+
+
+@pytest.mark.parametrize("name", [f"{QUERY}.weight_raw", "model.norm.weight"])
+def test_verify_finds_one_flipped_bit(name, compressed, dense, fails):
+    edit_tensors(
+        compressed, lambda tensors: tensors[name].view(torch.uint8).view(-1)[8].bitwise_xor_(1)
+    )
+    error = fails("verify", compressed, "--against", dense)
+    assert f"1 tensors fail, first {name.removesuffix('_raw')}: 1 of" in error
+
+
+def test_verify_finds_a_wrong_index_without_the_original(compressed, fails):
+    edit_tensors(compressed, lambda tensors: tensors[f"{QUERY}.weight_offsets"][3].add_(1))
+    assert f"{QUERY}.weight: its payloads disagree" in fails("verify", compressed)
+
+
+def test_verify_lets_only_sparse_formats_drop_the_sign_of_zero(dense, run, fails, tmp_path):
+    edit_tensors(dense, lambda tensors: tensors[f"{QUERY}.weight"][0].fill_(0.0))
+    for format in ("bitmask", "huffman"):
+        run("compress", dense, tmp_path / format, "--format", format)
+    edit_tensors(dense, lambda tensors: tensors[f"{QUERY}.weight"][0].fill_(-0.0))
+    run("verify", tmp_path / "bitmask", "--against", dense)
+    assert "64 of 4096 values differ" in fails("verify", tmp_path / "huffman", "--against", dense)
+
+
+def test_verify_says_when_pruning_is_the_cause(dense, run, fails, tmp_path):
+    run("compress", dense, tmp_path / "pruned", "--prune", "50%")
+    assert "It was pruned" in fails("verify", tmp_path / "pruned", "--against", dense)
+
+
+def test_compress_never_rounds_unasked(checkpoint, dense, run, fails, tmp_path):
+    wide = shutil.copytree(checkpoint("llama", torch.float32), tmp_path / "wide")
+    edit_config(wide, lambda config: config.update(dtype="bfloat16"))
+    assert "--dtype bfloat16 (which rounds)" in fails("compress", wide, tmp_path / "out")
+    edit_tensors(dense, lambda tensors: tensors.update({"model.norm.weight": torch.rand(64)}))
+    assert "model.norm.weight is float32" in fails("compress", dense, tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+    assert "14 of 16" in run("compress", wide, tmp_path / "out", "--dtype", "bfloat16").out
+
+
+def test_destinations_lose_nothing(dense, compressed, run, fails, tmp_path, monkeypatch):
+    assert "--force" in fails("compress", dense, compressed)
+    assert "is or holds the source" in fails("compress", dense, dense, "--force")
+    assert "is or holds the source" in fails("compress", dense, tmp_path, "--force")
+    (tmp_path / "photos").mkdir()
+    (tmp_path / "photos/cat.jpg").touch()
+    assert "is not a model" in fails("compress", dense, tmp_path / "photos", "--force")
+
+    before = sorted(tmp_path.rglob("*"))
+    with monkeypatch.context() as patch:
+        patch.setattr(shutil, "copyfile", lambda *paths: open(tmp_path / "no/room", "w"))  # noqa: PTH123, SIM115
+        assert "no/room" in fails("compress", dense, compressed, "--force", "--format", "bitmask")
+    assert sorted(tmp_path.rglob("*")) == before
+    assert formats(hf_sparse.load(compressed))[QUERY] == "huffman"
+    run("compress", dense, compressed, "--force", "--format", "bitmask")
+    assert formats(hf_sparse.load(compressed))[QUERY] == "bitmask"
+
+
+def test_errors_are_one_line_with_a_remedy(dense, compressed, checkpoint, fails, tmp_path):
+    out = tmp_path / "out"
+    assert "neither a folder nor" in fails("inspect", tmp_path / "nowhere")
+    assert "config.json" in fails("inspect", tmp_path)
+    assert "already compressed" in fails("compress", compressed, out)
+    assert "not compressed" in fails("decompress", dense, out)
+    assert "--prune 2:4" in fails("compress", dense, out, "--format", "2:4")
+    assert "below 1" in fails("compress", dense, out, "--prune", "half")
+    assert "such as 5GB" in fails("compress", dense, out, "--max-shard-size", "big")
+    assert "--help" in fails("compress", dense, out, "--format", "zip", status=2)
+    assert "tokenizer" in fails("generate", checkpoint("gpt2"), "hello")
+    assert "does not generate" in fails("generate", checkpoint("bert"), "hello")
+    edit_tensors(dense, lambda tensors: tensors.pop(f"{QUERY}.weight"))
+    assert f"first {QUERY}.weight" in fails("compress", dense, out)
+    weights = compressed / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-100])
+    assert "model.safetensors" in fails("verify", compressed)
+    assert not out.exists()
+
+
+def test_exit_status_of_the_real_process(tmp_path):
+    result = run_python("-m", "hf_sparse", "inspect", tmp_path)
+    assert (result.returncode, result.stdout, len(result.stderr.splitlines())) == (1, "", 1)

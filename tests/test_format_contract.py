@@ -1,0 +1,138 @@
+"""What every format must do on every backend."""
+
+import random
+
+import pytest
+import torch
+
+from hf_sparse import FormatError, compress
+from hf_sparse.bits.views import as_bits, matrix_shape
+from hf_sparse.formats import FORMATS, Spec
+from tests.tensors import (
+    FORMAT_DTYPES,
+    allowed,
+    any_bits,
+    assert_same_bits,
+    expected_back,
+    fitted,
+    normal,
+)
+
+SHAPES = [(), (1, 1), (1, 4), (7,), (0, 8), (8, 0), (0,), (3, 0, 4), (5, 3), (3, 12), (2, 3, 20)]
+SHAPES += [(67, 331), (70, 576), (1, 17004), (600, 8)]
+
+
+def round_trip(format, tensor, device):
+    packed = compress(tensor.to(device), format)
+    assert (packed.format, packed.shape, packed.dtype) == (format, tensor.shape, tensor.dtype)
+    assert {payload.device.type for payload in packed.payloads.values()} == {device.type}
+    assert not any(payload.is_floating_point() for payload in packed.payloads.values())
+    stored = {part: Spec(p.dtype, tuple(p.shape)) for part, p in packed.payloads.items()}
+    FORMATS[format].check_stored(Spec(tensor.dtype, matrix_shape(tensor.shape)), stored)
+    assert packed.nbytes >= FORMATS[format].least_nbytes(tensor.reshape(matrix_shape(tensor.shape)))
+
+    back = packed.decompress()
+    assert back.is_contiguous() and back.device.type == device.type
+    assert_same_bits(back, expected_back(format, tensor))
+    return packed
+
+
+@pytest.mark.parametrize(
+    ("format", "shape"), [(f, s) for f in FORMATS for s in SHAPES if allowed(f, s)], ids=str
+)
+def test_any_shape(format, shape, device):
+    round_trip(format, fitted(format, normal(shape)), device)
+
+
+@pytest.mark.parametrize(("format", "dtype"), FORMAT_DTYPES, ids=str)
+def test_any_bits_of_any_dtype(format, dtype, device):
+    tensor = any_bits((9, 268), dtype)
+    as_bits(tensor)[:, ::5] = torch.iinfo(as_bits(tensor).dtype).min  # -0.0, NaN or -128
+    round_trip(format, fitted(format, tensor), device)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_all_65536_bf16_patterns(format, device):
+    patterns = torch.arange(-32768, 32768).to(torch.int16)
+    tensor = patterns.view(-1, 256)
+    if format == "2:4":
+        tensor = torch.stack([tensor, torch.zeros_like(tensor)], -1).view(-1, 256)
+    round_trip(format, tensor.view(torch.bfloat16), device)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("value", [0.0, -0.0, 1.0, float("nan")])
+def test_one_value(format, value, device):
+    tensor = torch.full((300, 64), value, dtype=torch.bfloat16)
+    round_trip(format, fitted(format, tensor, density=1), device)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_non_contiguous_input_and_parameters(format, device):
+    tensor = fitted(format, normal((12, 40))).to(device)
+    for view in (tensor.t().contiguous().t(), tensor[::2, 4:24], tensor[:1].expand(5, -1)):
+        assert not view.is_contiguous()
+        assert_same_bits(compress(view, format).decompress(), view.contiguous())
+    back = compress(torch.nn.Parameter(tensor), format).decompress()
+    assert_same_bits(back, tensor)
+    assert not back.requires_grad
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("seed", range(6))
+def test_random_tensors_encode_as_the_reference_does(format, seed, device, monkeypatch):
+    chooser = random.Random(seed)
+    torch.manual_seed(seed)
+    rows, cols = chooser.randint(1, 150), chooser.randint(1, 600)
+    cols += -cols % 4 if format == "2:4" else 0
+    scales = 2.0 ** (torch.randn(rows, 1) * chooser.choice([0, 2, 20]))
+    tensor = fitted(format, (torch.randn(rows, cols) * scales).bfloat16(), chooser.random())
+    packed = round_trip(format, tensor, device)
+    monkeypatch.setenv("HF_SPARSE_BACKEND", "reference")
+    for part, payload in compress(tensor, format).payloads.items():
+        assert_same_bits(packed.payloads[part], payload)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_payloads_share_no_memory_with_input_or_output(format, device):
+    tensor = fitted(format, normal((8, 64))).to(device)
+    original = tensor.clone()
+    packed = compress(tensor, format)
+    tensor.fill_(3)
+    first, second = packed.decompress(), packed.decompress()
+    first.fill_(5)
+    assert_same_bits(second, original)
+    assert_same_bits(packed.decompress(), original)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_decode_passes_opcheck(format, device):
+    packed = compress(fitted(format, normal((4, 16))).to(device), format)
+    args = (list(packed.payloads.values()), format, packed.shape, packed.dtype)
+    results = torch.library.opcheck(torch.ops.hf_sparse.decode.default, args)
+    assert set(results.values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_another_dtype_is_refused_with_the_remedy(format):
+    with pytest.raises(FormatError, match=r"not float64.*dtype=torch.bfloat16, which rounds"):
+        compress(torch.zeros(4, 4, dtype=torch.float64), format)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_bytes_do_not_depend_on_the_thread_count(format):
+    tensor, threads = fitted(format, normal((700, 1000))), torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        alone = compress(tensor, format)
+        assert_same_bits(alone.decompress(), tensor)
+    finally:
+        torch.set_num_threads(threads)
+    for part, payload in compress(tensor, format).payloads.items():
+        assert_same_bits(alone.payloads[part], payload)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_chunked_encoding_joins_up(format, device, monkeypatch):
+    monkeypatch.setattr("hf_sparse.bits.views._CHUNK_ELEMENTS", 100)
+    round_trip(format, fitted(format, normal((23, 28))), device)

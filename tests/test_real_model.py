@@ -1,0 +1,60 @@
+"""SmolLM2-135M-Instruct, whose weights are trained and whose widths fill no tile."""
+
+import pytest
+import torch
+from huggingface_hub import hf_hub_download
+
+import hf_sparse
+from hf_sparse.cli.main import main
+from hf_sparse.pruning.magnitude import prune_by_magnitude
+from tests.models import PRUNING, formats, load_compressed, outputs
+from tests.tensors import assert_same_bits
+
+NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MOST_BITS = {"huffman": 10.82, "bitmask": 9.15, "2:4": 9.05}
+
+pytestmark = pytest.mark.hub
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _downloaded():
+    try:
+        hf_hub_download(NAME, "model.safetensors")
+    except OSError as error:
+        pytest.skip(f"cannot download {NAME}: {error}")
+
+
+def twins(format):
+    model = load_compressed(NAME, format=format, prune=PRUNING[format])
+    dense, names = hf_sparse.load(NAME), formats(model)
+    assert len(names) == 210
+    for name in names if PRUNING[format] else ():
+        weight = dense.get_submodule(name).weight
+        weight.data = prune_by_magnitude(weight.data, PRUNING[format])
+    return dense, model
+
+
+@pytest.mark.parametrize("format", PRUNING)
+def test_size_and_logits_before_and_after_reload(format, tmp_path):
+    dense, model = twins(format)
+    assert hf_sparse.report(model).bits_per_weight <= MOST_BITS[format]
+    assert_same_bits(outputs(model), outputs(dense))
+    model.save_pretrained(tmp_path)
+    assert_same_bits(outputs(hf_sparse.load(tmp_path)), outputs(dense))
+
+
+@pytest.mark.compiled
+@pytest.mark.parametrize("format", PRUNING)
+def test_logits_on_the_compiled_triton_kernels(format, monkeypatch):
+    dense, model = (
+        twin.to("cuda" if torch.cuda.is_available() else "cpu") for twin in twins(format)
+    )
+    monkeypatch.setenv("HF_SPARSE_BACKEND", "triton")
+    assert_same_bits(outputs(model), outputs(dense))
+
+
+def test_the_command_from_a_hub_name(tmp_path, capsys):
+    assert main(["compress", NAME, str(tmp_path)]) == 0
+    assert main(["verify", str(tmp_path), "--against", NAME]) == 0
+    assert main(["generate", str(tmp_path), "What is the capital of France?"]) == 0
+    assert "Paris" in capsys.readouterr().out
