@@ -1,7 +1,7 @@
 """Counts the chosen Huffman layout beside its rivals, as benchmarks.kernel_counts does.
 
-The rivals hold the same codes, and differ in the table, the order of the raw bytes, or the length
-of a segment. They take only shapes that fill their blocks.
+The rivals hold the same codes, and differ in the table and the length of a segment.
+They take only shapes that fill their blocks.
 """
 
 import torch
@@ -27,7 +27,6 @@ def _rival_kernel(
     bases_ptr: tl.tensor,
     out_ptr: tl.tensor,
     steps: tl.tensor,
-    LANE_ORDER: tl.constexpr,
 ) -> None:
     segment = tl.program_id(0) * LANES + tl.arange(0, LANES)
     start = tl.load(bases_ptr + segment // PER_TILE) + tl.load(offsets_ptr + segment).to(tl.uint16)
@@ -52,18 +51,13 @@ def _rival_kernel(
             words = words + (pick_bytes(pairs[0], pairs[1], 0x5410),)
         symbols = tl.reshape(stack(words, 4), (LANES, 16))
         run = (segment * steps + step)[:, None]
-        if LANE_ORDER:
-            block = (tl.program_id(0) * steps + step) * 16 * LANES
-            at = block + tl.arange(0, LANES)[:, None] + tl.arange(0, 16)[None, :] * LANES
-            at = tl.max_contiguous(at, (1, 1))
-        else:
-            at = run * 16 + tl.max_contiguous(tl.arange(0, 16), 2)[None, :]
+        at = run * 16 + tl.max_contiguous(tl.arange(0, 16), 2)[None, :]
         weights = merge_bytes(symbols, tl.load(raw_ptr + at).to(tl.uint32))
         tl.store(out_ptr + run * 32 + tl.arange(0, 32)[None, :], weights.to(tl.int32))
         step += 1
 
 
-def count_rival(name: str, weight: torch.Tensor, segment: int, lane_order: bool) -> str:
+def count_rival(name: str, weight: torch.Tensor, segment: int) -> str:
     parts = compress(weight, "huffman").payloads
     windows = torch.arange(256)
     table = parts["table"][torch.maximum(windows >> 3, windows - parts["table"][-1])]
@@ -75,15 +69,12 @@ def count_rival(name: str, weight: torch.Tensor, segment: int, lane_order: bool)
     in_tile = sizes.view(-1, 8192 // segment)
     starts = (parts["bases"][:, None] + in_tile.cumsum(1) - in_tile).flatten()
     offsets, bases, _ = build_index(starts.diff(append=starts[-1:]), PER_TILE.value)
-    raw, steps = parts["raw"], segment // 64
-    if lane_order:
-        raw = raw.view(-1, LANES.value, steps * 16).transpose(1, 2).contiguous()
-    payloads = raw, parts["codes"], table, offsets, bases
+    payloads = parts["raw"], parts["codes"], table, offsets, bases
 
     def decode() -> torch.Tensor:
         out = torch.empty_like(weight)
         grid = (len(offsets) // LANES.value,)
-        _rival_kernel[grid](*payloads, out.view(torch.int32), steps, lane_order, num_warps=2)
+        _rival_kernel[grid](*payloads, out.view(torch.int32), segment // 64, num_warps=2)
         return out
 
     return count(name, decode, weight, sum(payload.nbytes for payload in payloads), 64)
@@ -93,6 +84,5 @@ if __name__ == "__main__":
     weight = parse_weight(__doc__)
     print(HEADER)
     print(count_format("huffman", weight))
-    print(count_rival("flat table", weight, 256, lane_order=False))
-    print(count_rival("flat table, raw bytes in lane order", weight, 256, lane_order=True))
-    print(count_rival("flat table, segments of 64", weight, 64, lane_order=False))
+    print(count_rival("flat table", weight, 256))
+    print(count_rival("flat table, segments of 64", weight, 64))

@@ -1,5 +1,7 @@
 """SmolLM2-135M-Instruct, whose weights are trained and whose widths fill no tile."""
 
+import json
+
 import pytest
 import torch
 from huggingface_hub import hf_hub_download
@@ -7,7 +9,7 @@ from huggingface_hub import hf_hub_download
 import hf_sparse
 from hf_sparse.cli.main import main
 from hf_sparse.pruning.magnitude import prune_by_magnitude
-from tests.models import PRUNING, formats, load_compressed, outputs
+from tests.models import PRUNING, ROOT, formats, load_compressed, outputs, run_python
 from tests.tensors import assert_same_bits
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -58,3 +60,15 @@ def test_the_command_from_a_hub_name(tmp_path, capsys):
     assert main(["verify", str(tmp_path), "--against", NAME]) == 0
     assert main(["generate", str(tmp_path), "What is the capital of France?"]) == 0
     assert "Paris" in capsys.readouterr().out
+
+
+def test_the_notebook_runs(capsys):
+    cells = json.loads((ROOT / "notebooks/quick_start.ipynb").read_text())["cells"]
+    exec("\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"), {})
+    assert "Identical: True" in capsys.readouterr().out
+
+
+def test_the_demo_runs():
+    result = run_python("-m", "benchmarks.demo", "--new-tokens", 4)
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.count("identical to dense bf16") == 2

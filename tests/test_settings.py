@@ -11,6 +11,7 @@ from hf_sparse import FormatError, SparseConfig, SparseWarning, report
 from hf_sparse.integration.selection import matches
 from tests.models import (
     QUERY,
+    ROOT,
     build,
     formats,
     load_compressed,
@@ -185,3 +186,12 @@ def test_a_config_can_be_used_again(checkpoint):
 def test_bad_settings(settings, error, message):
     with pytest.raises(error, match=message):
         SparseConfig(**settings)
+
+
+@pytest.mark.parametrize(
+    ("name", "format"),
+    [("lossless", "huffman"), ("magnitude-half", "bitmask"), ("magnitude-2-4", "2:4")],
+)
+def test_ready_settings(name, format, checkpoint):
+    settings = json.loads((ROOT / f"configs/{name}.json").read_text())
+    assert list(formats(load_compressed(checkpoint(), **settings)).values()) == [format] * 14

@@ -79,7 +79,7 @@ class CompressedLayer(nn.Module):
         )
 
 
-class CompressedLinear(CompressedLayer, nn.Linear):  # type: ignore[override]
+class CompressedLinear(CompressedLayer, nn.Linear):  # type: ignore[override, misc]
     transposed = False
 
     @staticmethod
