@@ -8,9 +8,11 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import hf_sparse
-from benchmarks.weights import DEFAULT_MODEL, PRUNING, pruned_for
+from benchmarks.weights import DEFAULT_MODEL
 from hf_sparse import SparseConfig
 from hf_sparse.backend import backend_for
+from hf_sparse.bench.weights import pruned_for
+from hf_sparse.formats import FORMATS
 
 PROMPT = "In one sentence, what is lossless compression?"
 
@@ -24,14 +26,14 @@ def saved_megabytes(model: torch.nn.Module, folder: str) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=DEFAULT_MODEL)
-    parser.add_argument("--format", default="huffman", choices=PRUNING, help="sparse ones prune")
+    parser.add_argument("--format", default="huffman", choices=FORMATS, help="sparse ones prune")
     parser.add_argument("--new-tokens", type=int, default=32)
     args = parser.parse_args()
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     options = {"dtype": torch.bfloat16, "device_map": device}
     print(f"{args.model} as {args.format}, on {device} with the {backend_for(device)} kernels")
 
-    config = SparseConfig(args.format, prune=PRUNING[args.format])
+    config = SparseConfig(args.format, prune=FORMATS[args.format].typical_sparsity)
     model = AutoModelForCausalLM.from_pretrained(args.model, quantization_config=config, **options)
     sizes = hf_sparse.report(model)
     print(sizes.summary())

@@ -1,4 +1,4 @@
-"""Counts what each Triton decode kernel does for a weight. Needs no GPU, and times nothing.
+"""Counts what each Triton kernel does for a weight. Needs no GPU, and times nothing.
 
 SASS comes from compiling for sm_90. The other columns come from executing the sm_80 PTX, and
 appear only where the PTX simulator `ptxsim` can be imported.
@@ -6,58 +6,79 @@ appear only where the PTX simulator `ptxsim` can be imported.
 
 import argparse
 import functools
+import importlib
 import importlib.util
 from collections.abc import Callable
 from unittest import mock
 
 import torch
 
+import hf_sparse
 from benchmarks.compiling import compiling_for, read_sass
-from benchmarks.weights import normal_weight, pruned_for
-from hf_sparse.formats import FORMATS, compress
-
-# Weights that one thread decodes in the instructions that `read_sass` counts.
-WEIGHTS_PER_PASS = {"huffman": 64, "bitmask": 32, "2:4": 32}
+from hf_sparse.bench.weights import normal_weight, pruned_for
+from hf_sparse.bits.on_gpu.loads import THREADS
+from hf_sparse.formats import FORMATS
 
 HEADER = (
     "| Kernel | Bits a weight | SASS a weight | Registers | Spills | PTX a weight "
-    "| Lines loaded | Lines stored | Shared wavefronts |\n" + "|---" * 9 + "|"
+    "| Lines loaded | Lines stored | Shared wavefronts | Lines + wavefronts |\n" + "|---" * 10 + "|"
 )
 
 
 def count(
-    name: str, decode: Callable[[], torch.Tensor], weight: torch.Tensor, nbytes: int, per_pass: int
+    name: str,
+    run: Callable[[], torch.Tensor],
+    expected: torch.Tensor,
+    weights: int,
+    nbytes: int,
+    weights_per_pass: int,
+    tolerance: float = 0,
 ) -> str:
-    """One table row. Lines and wavefronts are for 32 weights."""
+    """One table row. SASS is the first kernel's main loop; the rest cover all that `run` launches.
+
+    Lines and wavefronts are for 32 weights.
+    """
     with compiling_for("sm_90") as compiled:
-        decode()
+        run()
     sass = read_sass(compiled[0])
-    cells = [name, f"{8 * nbytes / weight.numel():.2f}", f"{sass.instructions / per_pass:.1f}"]
+    cells = [name, f"{8 * nbytes / weights:.2f}", f"{sass.instructions / weights_per_pass:.2f}"]
     cells += [str(sass.registers), str(sass.spill_bytes)]
     if importlib.util.find_spec("ptxsim"):
         import ptxsim
 
         with ptxsim.gpu() as launches, mock.patch.dict("os.environ", HF_SPARSE_BACKEND="triton"):
-            if not torch.equal(decode(), weight):
-                raise SystemExit(f"{name} decoded wrongly")
-        counts = launches[0].counts
-        totals = counts.warp_instructions, counts.load_lines, counts.store_lines
-        cells += [f"{32 * n / weight.numel():.1f}" for n in (*totals, counts.shared_wavefronts)]
+            torch.testing.assert_close(run(), expected, rtol=tolerance, atol=tolerance)
+        counts = sum((launch.counts for launch in launches), ptxsim.Counts())
+        traffic = counts.load_lines, counts.store_lines, counts.shared_wavefronts
+        totals = counts.warp_instructions, *traffic, sum(traffic)
+        cells += [f"{32 * total / weights:.2f}" for total in totals]
     return "| " + " | ".join(cells) + " |"
+
+
+def count_format(format: str, weight: torch.Tensor, batch: int | None = None) -> str:
+    """The decode kernel, or with a `batch` the fused one."""
+    weight = pruned_for(format, weight)
+    packed = hf_sparse.compress(weight, format)
+    reader = importlib.import_module(f"{FORMATS[format].package}.gpu").READER
+    sizes = weight.numel(), packed.nbytes, reader.rows * reader.step // THREADS.value
+    if batch is None:
+        return count(f"{format} decode", packed.decompress, weight, *sizes)
+    x = normal_weight(batch, weight.shape[1]) * 50
+    run = functools.partial(hf_sparse.linear, x, packed, matmul="fused")
+    return count(f"{format} fused, batch {batch}", run, x @ weight.T, *sizes, tolerance=0.01)
 
 
 def parse_weight(description: str | None) -> torch.Tensor:
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--shape", type=int, nargs=2, default=(512, 4096), metavar=("ROWS", "COLS"))
+    parser.add_argument(
+        "--shape", type=int, nargs=2, default=(4096, 4096), metavar=("ROWS", "COLS")
+    )
     return normal_weight(*parser.parse_args().shape)
 
 
-def count_format(format: str, weight: torch.Tensor) -> str:
-    weight = pruned_for(format, weight)
-    packed = compress(weight, format)
-    return count(format, packed.decompress, weight, packed.nbytes, WEIGHTS_PER_PASS[format])
-
-
 if __name__ == "__main__":
-    rows = map(functools.partial(count_format, weight=parse_weight(__doc__)), FORMATS)
-    print(HEADER, *rows, sep="\n")
+    weight = parse_weight(__doc__)
+    print(HEADER)
+    for batch in (None, 1, 16):
+        for format in FORMATS:
+            print(count_format(format, weight, batch), flush=True)

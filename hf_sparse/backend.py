@@ -39,7 +39,7 @@ def backend_for(device: torch.device) -> str:
 
 
 @functools.cache
-def _load(package: str, backend: str) -> ModuleType:
+def load_kernels(package: str, backend: str) -> ModuleType:
     try:
         return importlib.import_module(f"{package}.{_MODULES[backend]}")
     except ImportError as error:
@@ -53,4 +53,4 @@ def _load(package: str, backend: str) -> ModuleType:
 
 def kernels(package: str, device: torch.device) -> ModuleType:
     """The module of `package` that implements its operations on `device`."""
-    return _load(package, backend_for(device))
+    return load_kernels(package, backend_for(device))

@@ -1,6 +1,7 @@
-"""Compiles every Triton kernel for each target. Prints the target, kernel and spilled bytes."""
+"""Compiles every Triton kernel for the targets named, and prints what each spills."""
 
 import json
+import sys
 
 import torch
 
@@ -10,32 +11,38 @@ from hf_sparse.formats import FORMATS
 from tests.tensors import allowed, any_bits, fitted, normal
 
 
-def compressed_variants():
+def exercise(packed, batches):
+    packed.decompress()
+    for batch in batches:
+        x, bias = torch.empty(batch + 1, max(packed.shape), dtype=packed.dtype).split([batch, 1])
+        hf_sparse.linear(x, packed, bias[0] if batch > 1 else None, matmul="fused")
+
+
+def variants():
+    """Square weights in whole, ragged and unaligned tiles, each with batch sizes for products."""
     for name, format in FORMATS.items():
-        # Aligned and odd widths, and blocks that run down and across.
-        for shape in ((64, 256), (64, 260), (64, 259), (1, 4096), (1, 4100)):
-            if allowed(name, shape):
-                yield hf_sparse.compress(fitted(name, normal(shape)), name)
-        for dtype in {torch.float32, torch.int8}.intersection(format.dtypes):
-            yield hf_sparse.compress(fitted(name, any_bits((64, 256), dtype)), name)
-    long_codes = normal((256, 512))
-    long_codes[0] = any_bits((512,), torch.bfloat16)
-    yield hf_sparse.compress(long_codes, "huffman")
+        yield hf_sparse.compress(fitted(name, normal((256, 256))), name), (1, 16, 32)
+        yield hf_sparse.compress(fitted(name, normal((272, 272))), name), (1,)
+        ragged = (259, 259) if allowed(name, (259,)) else (260, 260)
+        yield hf_sparse.compress(fitted(name, normal(ragged)), name), (32,)
+        for dtype in {torch.float16, torch.float32, torch.int8}.intersection(format.dtypes):
+            weight = fitted(name, any_bits((256, 256), dtype))
+            yield hf_sparse.compress(weight, name), (1,) * (dtype in format.fused_dtypes)
 
 
 def main():
-    variants, results = list(compressed_variants()), []
+    weights, results = list(variants()), []
     flags = torch.ones(100, dtype=torch.bool)
-    for target in TARGETS:
+    for target in sys.argv[1:] or TARGETS:
         with compiling_for(target) as compiled:
-            for packed in variants:
-                packed.decompress()
+            for packed, batches in weights:
+                exercise(packed, batches)
             for bitorder in ("big", "little"):
                 hf_sparse.unpackbits(hf_sparse.packbits(flags, bitorder), bitorder)
                 hf_sparse.segment_packbits(flags, torch.tensor([0, 9, 100]), bitorder)
         for kernel in compiled:
             spilled = resources(kernel)[1] if "cubin" in kernel.asm else None
-            results.append((target, kernel.name, spilled))
+            results.append((target, kernel.name, spilled, str(kernel.src.constants)))
     print(json.dumps(results))
 
 

@@ -10,9 +10,10 @@ import transformers as tf
 from safetensors.torch import load_file, save_file
 
 from hf_sparse import SparseConfig, report
+from hf_sparse.formats import FORMATS
 
 ROOT = Path(__file__).parent.parent
-PRUNING = {"huffman": None, "bitmask": 0.5, "2:4": "2:4"}
+PRUNING = {name: format.typical_sparsity for name, format in FORMATS.items()}
 QUERY = "model.layers.0.self_attn.q_proj"
 
 _SIZES = {"vocab_size": 96, "hidden_size": 64, "intermediate_size": 144, "num_attention_heads": 2}
@@ -37,6 +38,13 @@ ARCHITECTURES = {
         16,
     ),
     "nomic_bert": ("NomicBertModel", _SIZES, 14),  # Its files hold Q, K and V as one tensor.
+    # These two would take another path if they knew of the quantizer, or write to their weights.
+    "falcon_mamba": (
+        "FalconMambaForCausalLM",
+        {"vocab_size": 96, "hidden_size": 64, "num_hidden_layers": 1, "time_step_rank": 8},
+        4,
+    ),
+    "rwkv": ("RwkvForCausalLM", {"vocab_size": 96, "hidden_size": 64, "num_hidden_layers": 2}, 10),
     "mixtral": ("MixtralForCausalLM", {**_DECODER, "num_local_experts": 2}, 8),
 }
 

@@ -7,9 +7,10 @@ import pytest
 from tests.models import ROOT
 
 PACKAGE = ROOT / "hf_sparse"
-_BELOW_FORMATS = {"errors", "backend", "bits", "patterns"}
+_BELOW_FORMATS = {"errors", "text", "backend", "bits", "patterns"}
 MAY_IMPORT = {
     "errors": set(),
+    "text": set(),
     "backend": {"errors"},
     "bits": {"errors", "backend"},
     "patterns": {"bits"},
@@ -17,7 +18,8 @@ MAY_IMPORT = {
     "formats": _BELOW_FORMATS,
     "nn": _BELOW_FORMATS | {"formats"},
     "integration": _BELOW_FORMATS | {"formats", "nn", "pruning"},
-    "cli": _BELOW_FORMATS | {"formats", "nn", "pruning", "integration"},
+    "bench": _BELOW_FORMATS | {"formats", "nn", "pruning", "integration"},
+    "cli": _BELOW_FORMATS | {"formats", "nn", "pruning", "integration", "bench"},
 }
 SOURCES = [path for path in PACKAGE.rglob("*.py") if path.parent != PACKAGE or path.name[0] != "_"]
 

@@ -32,7 +32,7 @@ def test_an_impossible_choice_raises(name, device, message, monkeypatch):
 def test_a_named_backend_that_cannot_load_raises(monkeypatch):
     monkeypatch.setenv("HF_SPARSE_BACKEND", "triton")
     monkeypatch.setitem(sys.modules, "hf_sparse.formats.huffman.gpu", None)
-    backend._load.cache_clear()
+    backend.load_kernels.cache_clear()
     with pytest.raises(BackendError, match="triton backend cannot load.*Install triton"):
         compress(normal((4, 4)), "huffman")
 

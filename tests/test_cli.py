@@ -50,6 +50,8 @@ def dense(checkpoint, tmp_path):
     tokenizer.save_pretrained(folder)
     tf.GenerationConfig(repetition_penalty=1.5, pad_token_id=0).save_pretrained(folder)
     (folder / "LICENSE").write_text("terms")
+    (folder / "1_Pooling").mkdir()
+    (folder / "1_Pooling/config.json").write_text("{}")
     (folder / "pytorch_model.bin").write_text("the same weights again")
     return folder
 
@@ -70,6 +72,7 @@ def test_compress_and_decompress_write_complete_models(dense, run, tmp_path):
         templates = tf.AutoTokenizer.from_pretrained(folder).chat_template
         assert templates == {"default": TEMPLATE, "tools": "w9"}
         assert hf_sparse.load(folder).generation_config.repetition_penalty == 1.5
+        assert (folder / "1_Pooling/config.json").exists()
         assert (folder / "LICENSE").exists() and not (folder / "pytorch_model.bin").exists()
     assert (tmp_path / "back/config.json").read_text() == (dense / "config.json").read_text()
     back, original = (load_file(f / "model.safetensors") for f in (tmp_path / "back", dense))
@@ -145,6 +148,19 @@ def test_compress_never_rounds_unasked(checkpoint, dense, run, fails, tmp_path):
     assert "model.norm.weight is float32" in fails("compress", dense, tmp_path / "out")
     assert not (tmp_path / "out").exists()
     assert "14 of 16" in run("compress", wide, tmp_path / "out", "--dtype", "bfloat16").out
+    assert "pass --dtype bfloat16" in fails("verify", tmp_path / "out", "--against", wide)
+    run("verify", tmp_path / "out", "--against", wide, "--dtype", "bfloat16")
+
+
+@pytest.mark.filterwarnings("always::hf_sparse.SparseWarning")
+@pytest.mark.parametrize("extra", ["v_head.weight", "transformer.h.0.attn.bias"])
+def test_tensors_that_the_class_drops_are_named(extra, checkpoint, run, tmp_path):
+    """Transformers reports the first kind, and GPT-2 has it drop the second without a word."""
+    source = shutil.copytree(checkpoint("gpt2"), tmp_path / "source")
+    edit_tensors(source, lambda tensors: tensors.update({extra: torch.ones(3)}))
+    told = f"1 tensors that GPT2LMHeadModel does not use, first {extra}"
+    assert told in run("compress", source, tmp_path / "out").err
+    assert told in run("verify", tmp_path / "out", "--against", source).out
 
 
 def test_destinations_lose_nothing(dense, compressed, run, fails, tmp_path, monkeypatch):
@@ -152,7 +168,7 @@ def test_destinations_lose_nothing(dense, compressed, run, fails, tmp_path, monk
     assert "is or holds the source" in fails("compress", dense, dense, "--force")
     assert "is or holds the source" in fails("compress", dense, tmp_path, "--force")
     (tmp_path / "photos").mkdir()
-    (tmp_path / "photos/cat.jpg").touch()
+    (tmp_path / "photos/config.json").write_text('{"port": 1}')
     assert "is not a model" in fails("compress", dense, tmp_path / "photos", "--force")
 
     before = sorted(tmp_path.rglob("*"))

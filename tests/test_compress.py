@@ -73,7 +73,7 @@ def test_bad_input(tensor, format, error, message):
     "backend", ["cpu", pytest.param("triton", marks=pytest.mark.gpu)], indirect=True
 )
 @pytest.mark.parametrize(
-    ("format", "part", "unit"), [("huffman", "codes", 32), ("bitmask", "values", 1)]
+    ("format", "part", "unit"), [("huffman", "codes", 64), ("bitmask", "values", 1)]
 )
 def test_positions_past_32_bits(format, part, unit, device):
     """Moves the payload far into a buffer whose other pages are never touched."""

@@ -6,8 +6,9 @@ import pytest
 import torch
 
 from hf_sparse import FormatError, compress
-from hf_sparse.bits.segments import segment_starts, segments_per_tile
+from hf_sparse.bits.segments import segment_starts
 from hf_sparse.formats.huffman import code
+from hf_sparse.formats.huffman.layout import PER_TILE
 from tests.tensors import any_bits, assert_same_bits, normal
 
 
@@ -35,27 +36,26 @@ def test_lengths_are_optimal_among_all_codes_within_the_limit(seed):
 def test_stored_bytes_of_a_worked_example():
     # Exponents 127, 127, 128, 126 are the symbols BF, BF, 40, 3F, with the codes 0, 0, 11, 10.
     packed = compress(torch.tensor([[1.0, -1.5, 2.0, 0.5]], dtype=torch.bfloat16), "huffman")
-    assert packed.payloads["raw"].view(torch.uint8).tolist() == [[0x00, 0xC0, 0x00, 0x00]]
-    assert packed.payloads["codes"][0] == 0b001110 << 26
+    assert packed.payloads["raw"].view(torch.uint8).tolist() == [[0x00, 0xC0] + [0x00] * 6]
+    assert packed.payloads["codes"][0] == 0b001110 << 58
     table = packed.payloads["table"].view(torch.uint16).tolist()
-    assert table[:32] == [0xBF01] * 16 + [0x3F02] * 8 + [0x4002] * 8
-    assert table[-1] == 224
+    assert table == [0xBF01] * 64 + [0x3F02] * 32 + [0x4002] * 32
 
 
-def test_look_ups_for_normal_weights_stay_in_one_cache_line():
-    table = compress(normal((1024, 1024)), "huffman").payloads["table"]
-    assert code.limit_of(table) == code.SHORT_LIMIT
-    assert not table[64:-1].any()
-
-
-def test_many_rare_exponents_get_long_codes_and_still_compress(device):
+def test_a_few_rare_exponents_escape_and_cost_little(device):
     tensor = normal((300, 384))
+    usual = compress(tensor.to(device), "huffman").nbytes
     tensor[7, :256] = (torch.arange(256) << 7).to(torch.int16).view(torch.bfloat16)
-    tensor[100:104] = any_bits((4, 384), torch.bfloat16)  # Whole segments of the longest codes.
     packed = compress(tensor.to(device), "huffman")
-    assert code.limit_of(packed.payloads["table"]) == code.LONG_LIMIT
-    assert 8 * packed.nbytes / tensor.numel() < 11.7
+    assert code.limit_of(packed.payloads["table"]) == code.USUAL_LIMIT
+    assert packed.nbytes < usual + 9 * 256
     assert_same_bits(packed.decompress(), tensor)
+
+
+def test_noise_gets_longer_codes_and_hardly_grows():
+    packed = compress(any_bits((256, 256), torch.bfloat16), "huffman")
+    assert code.limit_of(packed.payloads["table"]) == code.LONGEST_LIMIT
+    assert 8 * packed.nbytes / 256**2 < 16.2
 
 
 def test_offsets_above_32767_are_unsigned(device):
@@ -72,9 +72,9 @@ def test_a_row_decodes_without_the_others(device):
     tensor, row = normal((9, 300)), 4
     packed = compress(tensor, "huffman")
     parts = packed.payloads
-    starts = segment_starts(parts["offsets"], parts["bases"], segments_per_tile(code.SHORT_LIMIT))
-    parts["codes"][: starts[row, 0] // 32] = -1
-    parts["codes"][starts[row + 1, 0] // 32 + 1 :] = -1
+    starts = segment_starts(parts["offsets"], parts["bases"], PER_TILE)
+    parts["codes"][: starts[row, 0] // 64] = 0
+    parts["codes"][starts[row + 1, 0] // 64 + 1 :] = 0
     parts["raw"][:row], parts["raw"][row + 1 :] = 0, 0
     decoded = packed.to(device).decompress()
     assert_same_bits(decoded[row], tensor[row])

@@ -20,7 +20,7 @@ KINDS = ["linear", "linear without bias", "conv1d"]
 MODES = {"grad": torch.enable_grad, "no_grad": torch.no_grad, "inference": torch.inference_mode}
 
 
-def twins(kind="linear", format="huffman", device="cpu"):
+def twins(kind="linear", format="huffman", device="cpu", matmul="exact"):
     """A dense layer of 48 inputs and 20 outputs, and its compressed copy."""
     matrix = fitted(format, normal((20, 48)))
     dense = Conv1D(20, 48) if kind == "conv1d" else torch.nn.Linear(48, 20, bias=kind == "linear")
@@ -28,7 +28,7 @@ def twins(kind="linear", format="huffman", device="cpu"):
     if dense.bias is not None:
         dense.bias.data = normal((20,))
     layer = copy.deepcopy(dense.to(device))
-    compress_layer(layer, hf_sparse.compress(matrix.to(device), format), torch.bfloat16, "exact")
+    compress_layer(layer, hf_sparse.compress(matrix.to(device), format), torch.bfloat16, matmul)
     return dense, layer
 
 
@@ -75,8 +75,9 @@ def test_exact_calls_the_dense_op_with_the_same_shapes_and_strides(kind, mode):
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("format", FORMATS)
-def test_forward_runs_on_fake_tensors_so_it_never_reads_a_value(kind, format):
-    _, layer = twins(kind, format)
+@pytest.mark.parametrize("matmul", ["exact", "fused"])
+def test_forward_runs_on_fake_tensors_so_it_never_reads_a_value(kind, format, matmul):
+    _, layer = twins(kind, format, matmul=matmul)
     with FakeTensorMode() as mode:
         fakes = {name: mode.from_tensor(p) for name, p in layer.named_parameters()}
         x = torch.empty(2, 5, 48, dtype=torch.bfloat16)
@@ -88,11 +89,15 @@ def test_forward_runs_on_fake_tensors_so_it_never_reads_a_value(kind, format):
 def test_triton_launchers_read_no_value(format, device, monkeypatch):
     """The op's fake stands in for them above. Meta tensors have no values to wait for."""
     packed = hf_sparse.compress(fitted(format, normal((20, 52))).to(device), format).to("meta")
-    module = hf_sparse.backend.kernels(FORMATS[format]._package, torch.device("cpu"))
+    module = hf_sparse.backend.kernels(FORMATS[format].package, torch.device("cpu"))
     launches = []
-    monkeypatch.setattr(module, "launch", lambda *args, **options: launches.append(args))
-    module.decode(*packed.payloads.values(), torch.empty(20, 52, dtype=packed.dtype, device="meta"))
-    assert len(launches) == 1
+    for user in ("tiles", "products"):
+        launch = f"hf_sparse.bits.on_gpu.{user}.launch"
+        monkeypatch.setattr(launch, lambda *args, **options: launches.append(args))
+    matrix = torch.empty(20, 52, dtype=packed.dtype, device="meta")
+    module.decode(packed.ordered_payloads(), matrix)
+    assert module.multiply(packed.ordered_payloads(), matrix[:3], None, 20).shape == (3, 20)
+    assert len(launches) == 3
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -134,6 +139,7 @@ def test_weight_reads_as_the_dense_one(kind, mode):
         lambda w: copy.deepcopy(w),
         lambda w: pickle.loads(pickle.dumps(w)),
         lambda w: torch.tensor(w.tolist()),
+        lambda w: torch.tensor(float(f"{w[0, 0]:.3f}")),
     ):
         with MODES[mode]():
             assert torch.equal(read(layer.weight), read(dense.weight))

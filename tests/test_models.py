@@ -136,11 +136,11 @@ def test_saving_a_reloaded_model_gives_the_same_files(checkpoint, tmp_path):
 def test_only_one_dense_weight_is_alive_while_loading(checkpoint, monkeypatch):
     seen, try_compress = [], compressing.try_compress
 
-    def watched(matrix, format):
+    def watched(matrix, *args):
         gc.collect(0)
         assert all(reference() is None for reference in seen)
         seen.append(weakref.ref(matrix))
-        return try_compress(matrix, format)
+        return try_compress(matrix, *args)
 
     monkeypatch.setattr(compressing, "try_compress", watched)
     model = load_compressed(checkpoint())
@@ -210,3 +210,14 @@ def test_load_takes_any_checkpoint_and_from_pretrained_arguments(checkpoint, tmp
     restored = hf_sparse.load(tmp_path / "inner", dequantize=True)
     assert not formats(restored)
     assert_same_bits(outputs(restored), outputs(dense))
+
+
+def test_load_gives_one_tower_of_a_compressed_model(tmp_path):
+    tower = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1}
+    tower |= {"num_attention_heads": 2}
+    config = tf.CLIPConfig(text_config={**tower, "vocab_size": 96}, vision_config=tower)
+    tf.CLIPModel(config).bfloat16().save_pretrained(tmp_path / "dense")
+    load_compressed(tmp_path / "dense", tf.CLIPModel).save_pretrained(tmp_path / "saved")
+    text = hf_sparse.load(tmp_path / "saved", tf.CLIPTextModel)
+    assert len(formats(text)) == 6
+    assert_same_bits(outputs(text), outputs(tf.CLIPTextModel.from_pretrained(tmp_path / "dense")))

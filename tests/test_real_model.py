@@ -1,6 +1,7 @@
 """SmolLM2-135M-Instruct, whose weights are trained and whose widths fill no tile."""
 
 import json
+import os
 
 import pytest
 import torch
@@ -13,7 +14,7 @@ from tests.models import PRUNING, ROOT, formats, load_compressed, outputs, run_p
 from tests.tensors import assert_same_bits
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
-MOST_BITS = {"huffman": 10.82, "bitmask": 9.15, "2:4": 9.05}
+MOST_BITS = {"huffman": 10.82, "bitmask": 9.15, "2:4": 9.05, "fixed12": 12.1}
 
 pytestmark = pytest.mark.hub
 
@@ -72,3 +73,10 @@ def test_the_demo_runs():
     result = run_python("-m", "benchmarks.demo", "--new-tokens", 4)
     assert result.returncode == 0, result.stderr
     assert result.stdout.count("identical to dense bf16") == 2
+
+
+def test_the_command_offline_from_the_cache(tmp_path):
+    hf_sparse.load(NAME)
+    offline = {**os.environ, "HF_HUB_OFFLINE": "1"}
+    result = run_python("-m", "hf_sparse", "compress", NAME, tmp_path, env=offline)
+    assert result.returncode == 0 and "already in the cache" in result.stderr, result.stderr

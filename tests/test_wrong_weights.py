@@ -9,7 +9,7 @@ import transformers as tf
 from safetensors.torch import load_file
 
 import hf_sparse
-from hf_sparse import CheckpointError, SparseConfig, SparseWarning
+from hf_sparse import CheckpointError, SparseConfig
 from tests.models import (
     QUERY,
     ROOT,
@@ -56,10 +56,10 @@ def change(part, function):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (drop(QUERY), "lacks raw, codes"),
+        (drop(QUERY), "lacks codes, table"),
         (drop(f"{QUERY}.weight_table"), "lacks table"),
         (change("raw", lambda raw: raw[1:]), r"raw is int32\[63, 16\], where int32\[64, 16\]"),
-        (change("codes", lambda codes: codes[:9]), "codes is"),
+        (change("codes", lambda codes: codes[:3]), "codes is"),
         (change("offsets", lambda offsets: offsets.int()), "offsets is int32"),
     ],
 )
@@ -160,10 +160,10 @@ def test_load_passes_on_the_choice_that_from_pretrained_ignores(saved, tmp_path)
     with pytest.warns(UserWarning, match="from the model will be used"):
         plain = tf.AutoModelForCausalLM.from_pretrained(saved, quantization_config=config)
     assert plain.get_submodule(QUERY).matmul == "exact"
-    with pytest.warns(SparseWarning, match="runs exact"):
-        model = hf_sparse.load(saved, matmul="fused")
+    with pytest.raises(ValueError, match="already compressed, so prune=0.9 cannot apply"):
+        hf_sparse.load(saved, quantization_config=config)
+    model = hf_sparse.load(saved, matmul="fused")
     assert model.get_submodule(QUERY).matmul == "fused"
-    assert_same_bits(outputs(model), outputs(plain))
     model.save_pretrained(tmp_path / "again")
     assert "matmul" not in (tmp_path / "again/config.json").read_text()
 
@@ -196,3 +196,26 @@ def test_load_refuses_foreign_checkpoints(entry, checkpoint, tmp_path):
     edit_config(folder, lambda config: config.update(entry))
     with pytest.raises(CheckpointError, match="cannot read"):
         hf_sparse.load(folder)
+
+
+def test_save_pretrained_honours_a_state_dict(saved, tmp_path):
+    model = hf_sparse.load(saved)
+    state = {**model.state_dict(), "model.norm.weight": torch.full((64,), 3.0).bfloat16()}
+    model.save_pretrained(tmp_path / "edited", state_dict=state)
+    assert hf_sparse.load(tmp_path / "edited").model.norm.weight.eq(3).all()
+
+
+def test_a_dense_model_that_holds_a_compressed_one_cannot_reload_at_random(checkpoint, tmp_path):
+    parent = hf_sparse.load(checkpoint())
+    parent.model = load_compressed(checkpoint(), tf.AutoModel)
+    parent.load_state_dict(parent.state_dict())
+    parent.save_pretrained(tmp_path)
+    with pytest.raises(RuntimeError, match="mismatched_sizes"):
+        hf_sparse.load(tmp_path)
+
+
+def test_load_state_dict_takes_our_files_and_refuses_dense_weights(saved, checkpoint):
+    model = hf_sparse.load(saved)
+    model.load_state_dict(load_file(saved / "model.safetensors"))
+    with pytest.raises(RuntimeError, match=f"(?s)Unexpected.*{QUERY}.weight"):
+        model.load_state_dict(load_file(checkpoint() / "model.safetensors"))

@@ -4,12 +4,12 @@ import numba
 import numpy as np
 import torch
 
-from hf_sparse.bits.threads import parallel_kernel, serial_kernel
+from hf_sparse.bits.on_cpu.threads import inner_kernel, parallel_kernel
 
 _BYTES_PER_TASK = 4096
 
 
-@serial_kernel
+@inner_kernel
 def _pack_run(flags: np.ndarray, packed: np.ndarray, flip: int) -> None:
     """Bit i of a byte goes to position `i ^ flip`: 7 for big-endian order, 0 for little."""
     whole = len(flags) // 8

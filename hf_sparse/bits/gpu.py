@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from hf_sparse.bits.launch import launch
+from hf_sparse.bits.on_gpu.launch import launch
 from hf_sparse.bits.views import ceil_div
 
 _BLOCK = 512

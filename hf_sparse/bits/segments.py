@@ -29,22 +29,16 @@ def index_shapes(rows: int, cols: int, per_tile: int) -> tuple[tuple[int, int], 
     return (rows, per_row), (ceil_div(rows * per_row, per_tile),)
 
 
-def segment_sums(matrix: torch.Tensor) -> torch.Tensor:
-    """The sum of each segment, [rows, segments in a row], as int64."""
-    rows, cols = matrix.shape
-    padded = torch.nn.functional.pad(matrix, (0, -cols % SEGMENT))
-    return padded.view(rows, segments_per_row(cols), SEGMENT).sum(-1)
+def build_index(starts: torch.Tensor, per_tile: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Offsets and bases for segments that start there."""
+    bases = starts.flatten()[::per_tile].clone(memory_format=torch.contiguous_format)
+    offsets = starts.flatten() - bases.repeat_interleave(per_tile)[: starts.numel()]
+    return offsets.to(torch.int16).view(starts.shape), bases
 
 
-def build_index(
-    sizes: torch.Tensor, per_tile: int, alignment: int = 1
-) -> tuple[torch.Tensor, torch.Tensor, int]:
-    """Offsets, bases and the total for segments of these sizes, with each tile aligned."""
-    count = sizes.numel()
-    tiles = torch.nn.functional.pad(sizes.flatten(), (0, -count % per_tile)).view(-1, per_tile)
-    offsets = (tiles.cumsum(1) - tiles).flatten()[:count].to(torch.int16).view(sizes.shape)
-    tile_sizes = (tiles.sum(1) + alignment - 1) // alignment * alignment
-    return offsets, tile_sizes.cumsum(0) - tile_sizes, int(tile_sizes.sum())
+def starts_of(sizes: torch.Tensor) -> torch.Tensor:
+    """Where things of these sizes start when laid end to end, in row-major order."""
+    return sizes.flatten().cumsum(0).view(sizes.shape) - sizes
 
 
 def segment_starts(offsets: torch.Tensor, bases: torch.Tensor, per_tile: int) -> torch.Tensor:

@@ -7,15 +7,20 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
-import torch
 from tqdm import tqdm
 
-from hf_sparse.cli.destination import check_destination, copy_companions, staged
-from hf_sparse.cli.source import open_model, open_uncast, read_config, require_compressed
+from hf_sparse.cli.destination import check_destination, companion_folder, copy_companions, staged
+from hf_sparse.cli.source import (
+    describe_unused,
+    open_model,
+    open_original,
+    read_config,
+    require_compressed,
+)
 from hf_sparse.errors import CheckpointError, FormatError, SparseWarning
 from hf_sparse.integration.config import SparseConfig
 from hf_sparse.integration.loading import saved_settings
-from hf_sparse.integration.report import Report, report
+from hf_sparse.integration.report import report
 from hf_sparse.nn.layers import CompressedLayer, restore_layer
 
 
@@ -29,27 +34,29 @@ def compress(args: Namespace) -> None:
         raise CheckpointError(f"{args.source} is already compressed. Decompress it first.")
     if getattr(config, "quantization_config", None):
         raise CheckpointError(f"{args.source} is quantized. Start from the dense model.")
+    companions = companion_folder(args.source)
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("error", "hf_sparse: nothing was compressed", SparseWarning)
-            options: dict[str, Any] = {"quantization_config": settings}
-            if args.dtype:
-                options["dtype"] = getattr(torch, args.dtype)
-            opener = open_model if args.dtype else open_uncast
-            model = opener(args.source, args.trust_remote_code, **options)
+            model, unused = open_original(
+                args.source, args.trust_remote_code, args.dtype, quantization_config=settings
+            )
     except (FormatError, SparseWarning) as error:
         raise FormatError(_as_flags(str(error).removeprefix("hf_sparse: "))) from error
-    _write(model, report(model), args)
+    if unused:
+        warnings.warn(describe_unused(model, unused), SparseWarning, stacklevel=1)
+    _write(model, companions, args)
 
 
 def decompress(args: Namespace) -> None:
     _check_output(args)
     require_compressed(args.source, args.trust_remote_code)
+    companions = companion_folder(args.source)
     model = open_model(args.source, args.trust_remote_code)
     layers = [module for module in model.modules() if isinstance(module, CompressedLayer)]
     for layer in tqdm(layers, desc="Decompressing"):
         restore_layer(layer, layer.compute_dtype)
-    _write(model.dequantize(), report(model), args)
+    _write(model.dequantize(), companions, args)
 
 
 def _as_flags(message: str) -> str:
@@ -64,10 +71,11 @@ def _check_output(args: Namespace) -> None:
         raise ValueError(f"--max-shard-size is {args.max_shard_size!r}. Give a size such as 5GB.")
 
 
-def _write(model: Any, sizes: Report, args: Namespace) -> None:
+def _write(model: Any, companions: Path, args: Namespace) -> None:
+    sizes = report(model)
     with staged(Path(args.destination)) as folder:
         model.save_pretrained(folder, max_shard_size=args.max_shard_size)
-        copy_companions(args.source, folder)
+        copy_companions(companions, folder)
     if args.json:
         print(json.dumps(sizes.to_dict(), indent=2))
     else:

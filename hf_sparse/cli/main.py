@@ -11,6 +11,8 @@ from typing import Any, NoReturn
 from hf_sparse.formats import AUTO, FORMATS
 
 _SOURCE_HELP = "a model's folder, or its name on the Hugging Face Hub"
+_DTYPES = ("bfloat16", "float16", "float32")
+_DEVICE_HELP = "default: cuda if there is one, else cpu"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -38,14 +40,48 @@ def _positive(text: str) -> int:
     return int(text)
 
 
+def _shape(text: str) -> tuple[int, int]:
+    rows, times, cols = text.lower().partition("x")
+    if not times:
+        raise argparse.ArgumentTypeError(f"{text!r} is not OUTPUTSxINPUTS, such as 14336x4096")
+    return _positive(rows), _positive(cols)
+
+
+def _add_bench_arguments(bench: argparse.ArgumentParser) -> None:
+    add, default = bench.add_argument, "default: %(default)s"
+    add("--only", choices=("layers", "model"), help="default: both")
+    add("--formats", nargs="+", choices=FORMATS, type=str.lower, help="default: all")
+    add("--shapes", nargs="+", type=_shape, metavar="OUTxIN", help="default: Llama-8B's")
+    add("--batches", nargs="+", type=_positive, default=[1, 8, 64, 512], metavar="N", help=default)
+    add("--working-set-mb", type=_positive, default=256, help=f"more than the cache; {default}")
+    add("--seconds", type=float, default=0.3, help=f"spent on each layer timing; {default}")
+    add("--tokens", type=_positive, default=32, help=f"generated in each run; {default}")
+    add("--runs", type=_positive, default=3, help=f"of which the fastest counts; {default}")
+    add("--threads", type=_positive, help="default: torch's")
+    add("--device", help=_DEVICE_HELP)
+    add(
+        "--output",
+        default=".",
+        metavar="FOLDER",
+        help="for bench.json and bench.png; default: here",
+    )
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="hf-sparse", description="Run models from compressed weights.")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def add(name: str, module: str, summary: str, writes: bool = False) -> argparse.ArgumentParser:
-        command = commands.add_parser(name, help=summary, description=summary.capitalize() + ".")
+        command = commands.add_parser(
+            name,
+            help=summary,
+            description=summary.capitalize() + ".",
+            epilog="Put SRC before any option that takes a list.",
+        )
         command.set_defaults(module=module)
-        command.add_argument("source", metavar="SRC", help=_SOURCE_HELP)
+        command.add_argument(
+            "source", metavar="SRC", help=_SOURCE_HELP, nargs="?" if name == "bench" else None
+        )
         if writes:
             command.add_argument("destination", metavar="DST", help="the folder to write")
             command.add_argument("--force", action="store_true", help="replace a model in DST")
@@ -66,7 +102,7 @@ def _parser() -> argparse.ArgumentParser:
     )  # fmt: skip
     compress.add_argument("--prune", type=_sparsity, help="LOSSY: 0.5 or 2:4, by magnitude")
     compress.add_argument(
-        "--dtype", choices=("bfloat16", "float16", "float32"),
+        "--dtype", choices=_DTYPES,
         help="cast the weights first, which may round them; default: keep SRC's",
     )  # fmt: skip
 
@@ -74,12 +110,15 @@ def _parser() -> argparse.ArgumentParser:
     add("inspect", "show", "show each layer's format and size")
     verify = add("verify", "verify", "check a compressed model")
     verify.add_argument("--against", metavar="DENSE", help="compare every bit with this model")
+    verify.add_argument("--dtype", choices=_DTYPES, help="cast DENSE first, as compress did")
 
     generate = add("generate", "show", "continue or answer a prompt")
     generate.add_argument("prompt", metavar="PROMPT")
     generate.add_argument("--max-new-tokens", type=_positive, default=64, help="default: 64")
-    generate.add_argument("--device", help="default: cuda if there is one, else cpu")
+    generate.add_argument("--device", help=_DEVICE_HELP)
     generate.add_argument("--raw", action="store_true", help="do not apply the chat template")
+
+    _add_bench_arguments(add("bench", "bench", "time each format beside dense, on this device"))
     return parser
 
 

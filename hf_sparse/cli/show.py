@@ -4,10 +4,9 @@ import json
 from argparse import Namespace
 from typing import Any
 
-import torch
 import transformers
 
-from hf_sparse.cli.source import open_model
+from hf_sparse.cli.source import choose_device, open_model
 from hf_sparse.integration.report import report
 
 
@@ -17,9 +16,7 @@ def inspect(args: Namespace) -> None:
 
 
 def generate(args: Namespace) -> None:
-    device = torch.device(args.device or ("cuda" if torch.cuda.is_available() else "cpu"))
-    if device.type == "cuda" and not torch.cuda.is_available():
-        raise ValueError("torch finds no GPU here. Pass --device cpu.")
+    device = choose_device(args.device)
     model = open_model(args.source, args.trust_remote_code, device_map=device)
     if not model.can_generate():
         raise ValueError(f"{type(model).__name__} does not generate text. Give a language model.")

@@ -8,8 +8,14 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from hf_sparse.bits.views import as_bits, is_nonzero
-from hf_sparse.cli.source import open_model, open_uncast, read_config, require_compressed
+from hf_sparse.bits.views import as_bits, dtype_name, is_nonzero
+from hf_sparse.cli.source import (
+    describe_unused,
+    open_model,
+    open_original,
+    read_config,
+    require_compressed,
+)
 from hf_sparse.errors import CheckpointError, FormatError
 from hf_sparse.formats import FORMATS, compress
 from hf_sparse.integration.loading import saved_settings
@@ -25,24 +31,32 @@ def verify(args: Namespace) -> None:
     layers = {n: m for n, m in linear_layers(model).items() if isinstance(m, CompressedLayer)}
     checking = tqdm(layers.items(), desc="Decoding")
     faults = {name: "its payloads disagree" for name, layer in checking if not _is_sound(layer)}
+    unused: list[str] = []
+    remedy = "Compress the original again"
     if args.against:
-        dense = open_uncast(args.against, args.trust_remote_code)
+        dense, unused = open_original(args.against, args.trust_remote_code, args.dtype)
         faults |= dict(_differences(model, layers, dense.state_dict()))
+        if model.config.quantization_config.prune:
+            remedy = "It was pruned when compressed"
+        elif model.dtype != dense.dtype:
+            remedy = f"It was cast: to compare after that, pass --dtype {dtype_name(model.dtype)}"
 
     if args.json:
         result = {"ok": not faults, "compressed_layers": len(layers), "against": args.against}
-        print(json.dumps({**result, "faults": faults}, indent=2))
+        print(json.dumps({**result, "faults": faults, "left_out": unused}, indent=2))
     if faults:
         name, fault = next(iter(faults.items()))
-        pruned = args.against and model.config.quantization_config.prune
-        remedy = "It was pruned when compressed" if pruned else "Compress the original again"
         raise CheckpointError(f"{len(faults)} tensors fail, first {name}: {fault}. {remedy}.")
-    if not args.json and args.against:
-        print(f"OK: {len(layers)} compressed layers and all other tensors equal {args.against}.")
-    elif not args.json:
+    if args.json:
+        return
+    if args.against:
+        print(f"OK: {len(layers)} compressed layers and all other weights equal the original's.")
+    else:
         print(
             f"OK: {len(layers)} compressed layers are well formed. --against checks their values."
         )
+    if unused:
+        print(describe_unused(model, unused))
 
 
 def _is_sound(layer: CompressedLayer) -> bool:

@@ -1,25 +1,16 @@
 """What a format provides, and the steps that all formats share."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import ClassVar, NamedTuple
 
 import torch
 
-from hf_sparse.backend import kernels
-from hf_sparse.bits.views import dtype_name
+from hf_sparse.backend import kernels, load_kernels
+from hf_sparse.bits.exponents import CHUNK, raw_shape
+from hf_sparse.bits.views import ceil_div, dtype_name
 from hf_sparse.errors import CheckpointError, FormatError
-
-SPARSE_DTYPES = (
-    torch.bfloat16,
-    torch.float16,
-    torch.float32,
-    torch.float8_e4m3fn,
-    torch.float8_e5m2,
-    torch.float8_e4m3fnuz,
-    torch.float8_e5m2fnuz,
-    torch.int8,
-)
 
 
 class Spec(NamedTuple):
@@ -36,7 +27,8 @@ class Format(ABC):
     """A way to store a matrix as integer tensors, its payloads.
 
     A subclass lives in `<package>/layout.py`. Beside it `reference.py`, `cpu.py` and `gpu.py` each
-    define `encode(matrix)` and `decode(*payloads, out)`. They get contiguous tensors and no empty
+    define `encode(matrix)` and `decode(payloads, out)`; if there are `fused_dtypes`, the last two
+    also define `multiply(payloads, x, bias, rows)`. They get contiguous tensors and no empty
     matrix, and every backend's `encode` gives the same bytes.
     """
 
@@ -44,10 +36,12 @@ class Format(ABC):
     version: ClassVar[int]
     parts: ClassVar[tuple[str, ...]]
     dtypes: ClassVar[tuple[torch.dtype, ...]]
+    fused_dtypes: ClassVar[tuple[torch.dtype, ...]]
     keeps_negative_zero: ClassVar[bool]
+    typical_sparsity: ClassVar[float | str | None] = None  # What benchmarks prune to.
 
     def __init__(self) -> None:
-        self._package = type(self).__module__.rpartition(".")[0]
+        self.package = type(self).__module__.rpartition(".")[0]
 
     @abstractmethod
     def least_nbytes(self, matrix: torch.Tensor) -> int:
@@ -90,9 +84,43 @@ class Format(ABC):
             specs = self.expected_specs(spec, nothing)
             return tuple(matrix.new_zeros(part.shape, dtype=part.dtype) for part in specs)
         self.check_values(matrix)
-        return tuple(kernels(self._package, matrix.device).encode(matrix))
+        return tuple(kernels(self.package, matrix.device).encode(matrix))
 
-    def decode(self, payloads: Sequence[torch.Tensor], out: torch.Tensor) -> None:
-        """Fills the contiguous matrix `out`."""
-        if out.numel():
-            kernels(self._package, out.device).decode(*payloads, out)
+
+class SparseFormat(Format):
+    """Keeps the nonzeros' bits, whatever they mean."""
+
+    dtypes = (
+        torch.bfloat16,
+        torch.float16,
+        torch.float32,
+        torch.float8_e4m3fn,
+        torch.float8_e5m2,
+        torch.float8_e4m3fnuz,
+        torch.float8_e5m2fnuz,
+        torch.int8,
+    )
+    fused_dtypes = (torch.bfloat16, torch.float16)
+    keeps_negative_zero = False
+
+
+class ExponentFormat(Format):
+    """Codes a bf16's exponent. Its last parts are those of bits/exponents.py."""
+
+    parts: ClassVar[tuple[str, ...]] = ("raw", "escapes", "escape_starts")
+    dtypes = fused_dtypes = (torch.bfloat16,)
+    keeps_negative_zero = True
+
+    def expected_specs(self, matrix: Spec, stored: Mapping[str, Spec]) -> Sequence[Spec]:
+        weights = math.prod(matrix.shape)
+        return (
+            Spec(torch.int32, raw_shape(*matrix.shape)),
+            Spec(torch.int64, (min(max(math.prod(stored["escapes"].shape), 1), weights + 1),)),
+            Spec(torch.int64, (ceil_div(weights, CHUNK) + 1,)),
+        )
+
+
+def encode_on_cpu(package: str, matrix: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """For a GPU's tensor. It needs no temporaries on a device that may be nearly full."""
+    payloads = load_kernels(package, "cpu").encode(matrix.cpu())
+    return tuple(payload.to(matrix.device) for payload in payloads)

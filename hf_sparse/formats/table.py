@@ -2,6 +2,7 @@
 
 from hf_sparse.formats.base import Format
 from hf_sparse.formats.bitmask.layout import Bitmask
+from hf_sparse.formats.fixed12.layout import Fixed12
 from hf_sparse.formats.huffman.layout import Huffman
 from hf_sparse.formats.two_four.layout import TwoFour
 
@@ -12,6 +13,7 @@ FORMATS: dict[str, Format] = {
     "2:4": TwoFour(),
     "bitmask": Bitmask(),
     "huffman": Huffman(),
+    "fixed12": Fixed12(),
 }
 
 

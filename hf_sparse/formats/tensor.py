@@ -1,38 +1,14 @@
 """Compressed tensors: making one, and getting the original back."""
 
 import dataclasses
-from collections.abc import Sequence
 
 import torch
 
 from hf_sparse.bits.views import matrix_shape
 from hf_sparse.errors import FormatError
+from hf_sparse.formats import ops
 from hf_sparse.formats.base import Spec
 from hf_sparse.formats.table import AUTO, DENSE, FORMATS, check_format_name
-
-# Not torch.library.custom_op, whose wrappers cost as much as decoding a small layer.
-_LIBRARY = torch.library.Library("hf_sparse", "FRAGMENT")
-_LIBRARY.define("decode(Tensor[] payloads, str format, int[] shape, ScalarType dtype) -> Tensor")
-
-
-def _decode_result(
-    payloads: Sequence[torch.Tensor], format: str, shape: Sequence[int], dtype: torch.dtype
-) -> torch.Tensor:
-    return torch.empty(shape, dtype=dtype, device=payloads[0].device)
-
-
-def _decode(
-    payloads: Sequence[torch.Tensor], format: str, shape: Sequence[int], dtype: torch.dtype
-) -> torch.Tensor:
-    # A new tensor for each call, so that threads and streams share nothing.
-    out = _decode_result(payloads, format, shape, dtype)
-    matrix = out if len(shape) == 2 else out.view(matrix_shape(shape))
-    FORMATS[format].decode([part.contiguous() for part in payloads], matrix)
-    return out
-
-
-_LIBRARY.impl("decode", _decode, "CompositeExplicitAutograd")
-torch.library.register_fake("hf_sparse::decode", _decode_result, lib=_LIBRARY)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -64,8 +40,11 @@ class CompressedTensor:
         """The original, as a new contiguous tensor on the payloads' device."""
         if self.format == DENSE:
             return self.payloads["values"].clone()
-        payloads = [self.payloads[part] for part in FORMATS[self.format].parts]
-        return torch.ops.hf_sparse.decode.default(payloads, self.format, self.shape, self.dtype)
+        return ops.decode(self.ordered_payloads(), self.format, self.shape, self.dtype)
+
+    def ordered_payloads(self) -> list[torch.Tensor]:
+        """In the order that the format's kernels take them."""
+        return [self.payloads[part] for part in FORMATS[self.format].parts]
 
 
 def compress(tensor: torch.Tensor, format: str = AUTO) -> CompressedTensor:
@@ -81,8 +60,8 @@ def compress(tensor: torch.Tensor, format: str = AUTO) -> CompressedTensor:
     return compressed
 
 
-def try_compress(tensor: torch.Tensor, format: str) -> CompressedTensor | None:
-    """As `compress`, but None in place of a dense copy."""
+def try_compress(tensor: torch.Tensor, format: str, fused: bool = False) -> CompressedTensor | None:
+    """As `compress`, but None in place of a dense copy. `fused` limits what "auto" considers."""
     check_format_name(format)
     if not isinstance(tensor, torch.Tensor):
         raise TypeError(f"compress takes a torch.Tensor, not {type(tensor).__name__}.")
@@ -93,7 +72,7 @@ def try_compress(tensor: torch.Tensor, format: str) -> CompressedTensor | None:
         return _encode(matrix, format, tensor.shape)
 
     best = None
-    for least, name in sorted(_least_sizes(matrix), key=lambda size: size[0]):
+    for least, name in sorted(_least_sizes(matrix, fused), key=lambda size: size[0]):
         smallest = tensor.nbytes if best is None else best.nbytes
         if least >= smallest:
             break
@@ -106,14 +85,15 @@ def try_compress(tensor: torch.Tensor, format: str) -> CompressedTensor | None:
     return best
 
 
-def _least_sizes(matrix: torch.Tensor) -> list[tuple[int, str]]:
+def _least_sizes(matrix: torch.Tensor, fused: bool) -> list[tuple[int, str]]:
     sizes = []
     for name, format in FORMATS.items():
         try:
             format.check_layout(Spec(matrix.dtype, tuple(matrix.shape)))
         except FormatError:
             continue
-        sizes.append((format.least_nbytes(matrix), name))
+        if format.fused_dtypes or not fused:
+            sizes.append((format.least_nbytes(matrix), name))
     return sizes
 
 

@@ -17,6 +17,7 @@ from hf_sparse.integration.selection import (
     warn,
     why_dense,
 )
+from hf_sparse.nn.functional import FUSED
 from hf_sparse.nn.layers import PAYLOAD_PREFIX, CompressedLayer, compress_layer, is_transposed
 from hf_sparse.pruning.magnitude import prune_by_magnitude, why_unprunable
 
@@ -83,7 +84,7 @@ class CompressWeights(ConversionOps):
         transposed = is_transposed(target.layer)
         matrix = self._prune(name, weight.t() if transposed else weight, target)
         try:
-            compressed = try_compress(matrix, target.format)
+            compressed = try_compress(matrix, target.format, self._matmul == FUSED)
         except FormatError as error:
             layer_name = name.removesuffix(".weight")
             raise FormatError(
@@ -123,7 +124,8 @@ def check_shape(name: str, found: torch.Size, expected: torch.Size) -> None:
     if found != expected:
         raise CheckpointError(
             f"{name} has shape {list(found)} in the checkpoint, but the config asks for "
-            f"{list(expected)}. Use the config that belongs to these weights."
+            f"{list(expected)}. Use the config that belongs to these weights. To replace a layer, "
+            "list it in ignore; that, or a new head, needs a Transformers later than 5.17."
         )
 
 

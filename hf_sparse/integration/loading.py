@@ -8,7 +8,7 @@ import transformers
 
 from hf_sparse.errors import CheckpointError
 from hf_sparse.integration.config import QUANT_METHOD, SparseConfig
-from hf_sparse.nn.functional import FUSED, check_matmul
+from hf_sparse.nn.functional import EXACT, FUSED, check_matmul
 
 _HUB_ARGUMENTS = (
     "cache_dir",
@@ -42,9 +42,11 @@ def load(
     """
     config = _config(name_or_folder, kwargs)
     _refuse_foreign(config)
+    config = _part_for(auto_class, config)
     asked = kwargs.get("quantization_config")
-    matmul = check_matmul(matmul or getattr(asked, "matmul", "exact"))
+    matmul = check_matmul(matmul or getattr(asked, "matmul", EXACT))
     if saved := saved_settings(config):
+        _refuse_new_settings(kwargs.pop("quantization_config", None), saved)
         config.quantization_config = {**saved, "matmul": matmul}
     elif isinstance(asked, SparseConfig) or (asked is None and matmul == FUSED):
         kwargs["quantization_config"] = copy.copy(asked or SparseConfig())
@@ -79,6 +81,27 @@ def _config(source: str | os.PathLike[str], kwargs: dict[str, Any]) -> Any:
     )
     kwargs.update({key: value for key, value in unused.items() if key in offered})
     return config
+
+
+def _part_for(model_class: Any, config: Any) -> Any:
+    """The config of one tower, such as CLIP's text model, if that is what the class takes."""
+    for name in config.sub_configs:
+        part = getattr(config, name)
+        if type(part) is getattr(model_class, "config_class", None):
+            if saved := saved_settings(config):
+                part.quantization_config = saved
+            return part
+    return config
+
+
+def _refuse_new_settings(asked: Any, saved: dict[str, Any]) -> None:
+    defaults = SparseConfig().to_dict()
+    for key, value in (asked.to_dict() if hasattr(asked, "to_dict") else asked or {}).items():
+        if key != "matmul" and value not in (defaults.get(key), saved.get(key)):
+            raise ValueError(
+                f"This checkpoint is already compressed, so {key}={value!r} cannot apply. "
+                "Start from the dense model, which `hf-sparse decompress` gives back."
+            )
 
 
 def _refuse_foreign(config: Any) -> None:

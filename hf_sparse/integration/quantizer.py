@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -15,9 +16,14 @@ from hf_sparse.integration.compressing import CompressWeights, check_shape
 from hf_sparse.integration.config import QUANT_METHOD, SparseConfig
 from hf_sparse.integration.manifest import Stored
 from hf_sparse.integration.reloading import planned_dtype, prepare_for_checkpoint
-from hf_sparse.integration.saving import describe, guard_tensors, without_converters
+from hf_sparse.integration.saving import (
+    describe,
+    drop_guards,
+    guard_tensors,
+    guard_when_nested,
+    without_converters,
+)
 from hf_sparse.integration.selection import linear_layers, note_dense, warn
-from hf_sparse.nn.functional import FUSED
 from hf_sparse.nn.layers import CompressedLayer, restore_layer
 
 
@@ -79,8 +85,13 @@ class SparseQuantizer(HfQuantizer):
             for part in _submodels(model):  # So that `model.base_model` saves properly too.
                 if part is not model and _compressed_layers(part):
                     part.hf_quantizer, part._weight_conversions = self, []
-            if self.quantization_config.matmul == FUSED:
-                warn("no format has a fused kernel, so every layer runs exact.")
+            model.register_state_dict_post_hook(guard_when_nested)
+            model.register_load_state_dict_pre_hook(drop_guards)
+        for part in _submodels(model):
+            # Some models take this to mean that `.weight` is unusable, and compute another way.
+            vars(part.config).pop("_is_quantized", None)
+        if reasons := [why for layer in _compressed_layers(model) if (why := layer.why_exact())]:
+            warn(f"{len(reasons)} layers run exact: {reasons[0]}.")
         self.quantization_config.manifest = describe(model)
         return model
 
@@ -98,7 +109,9 @@ class SparseQuantizer(HfQuantizer):
         # Described again, since layers may have been removed or renamed after loading.
         model.config.quantization_config = copy.copy(self.quantization_config)
         model.config.quantization_config.manifest = describe(model)
-        return {**model.state_dict(), **guard_tensors(model)}, {}
+        # save_pretrained replaces its `state_dict` argument with our result, and never shows it.
+        given = sys._getframe(1).f_locals.get("state_dict")
+        return {**(model.state_dict() if given is None else given), **guard_tensors(model)}, {}
 
     def dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
         """Restores the dense layers. With a `dtype`, then casts the whole model to it."""
@@ -114,7 +127,6 @@ class SparseQuantizer(HfQuantizer):
         for part in _submodels(model):
             self.remove_quantization_config(part)
             vars(part).pop("_weight_conversions", None)
-            vars(part.config).pop("_is_quantized", None)
         return model if dtype is None else model.to(dtype)
 
     def is_serializable(self) -> bool:

@@ -10,8 +10,8 @@ from torch import nn
 from hf_sparse.bits.views import count_nonzero, dtype_name
 from hf_sparse.formats import DENSE
 from hf_sparse.integration.selection import linear_layers, why_dense
-from hf_sparse.nn.functional import FUSED
 from hf_sparse.nn.layers import CompressedLayer
+from hf_sparse.text import readable_size, table
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,9 +88,7 @@ class Report:
     def __str__(self) -> str:
         rows = [("Layer", "Format", "Dtype", "Shape", "Sparsity", "Bytes", "Bits/weight", "Note")]
         rows += [_cells(layer) for layer in self.layers]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        template = "  ".join(f"{{:{a}{w}}}" for a, w in zip("<<<>>>><", widths, strict=True))
-        return "\n".join([*(template.format(*row).rstrip() for row in rows), "", self.summary()])
+        return f"{table(rows, '<<<>>>><')}\n\n{self.summary()}"
 
     __repr__ = __str__
 
@@ -116,13 +114,6 @@ def report(model: nn.Module) -> Report:
     return Report(tuple(layers), other_nbytes)
 
 
-def readable_size(nbytes: int) -> str:
-    for unit, size in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
-        if nbytes >= size:
-            return f"{nbytes / size:.1f} {unit}"
-    return f"{nbytes} B"
-
-
 def _sparsity(tensor: torch.Tensor) -> float | None:
     if tensor.is_meta:
         return None
@@ -144,7 +135,7 @@ def _compressed_row(name: str, layer: CompressedLayer) -> LayerReport:
         _sparsity(compressed.decompress()),
         compressed.nbytes,
         compressed.shape.numel() * compressed.dtype.itemsize,
-        "no fused kernel: runs exact" if layer.matmul == FUSED else "",
+        f"runs exact: {reason}" if (reason := layer.why_exact()) else "",
     )
 
 

@@ -28,6 +28,19 @@ def guard_tensors(model: Any) -> dict[str, torch.Tensor]:
     return {name: torch.zeros(1, dtype=torch.uint8) for name in names + [NOTICE] * bool(names)}
 
 
+def guard_when_nested(model: Any, state_dict: dict[str, Any], prefix: str, metadata: Any) -> None:
+    """A state_dict hook. A dense model that holds this one saves it without the quantizer."""
+    if prefix:
+        state_dict.update({prefix + name: guard for name, guard in guard_tensors(model).items()})
+
+
+def drop_guards(model: Any, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+    """A load_state_dict hook. A real weight under a guard's name stays, and is reported."""
+    for name, guard in guard_tensors(model).items():
+        if getattr(state_dict.get(prefix + name), "shape", None) == guard.shape:
+            del state_dict[prefix + name]
+
+
 def describe(model: Any) -> Manifest:
     """The manifest of the model as it is now, under the names that its files will use."""
     entries: Manifest = {}

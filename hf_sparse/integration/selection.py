@@ -13,6 +13,9 @@ from hf_sparse.nn.layers import is_replaceable
 
 _REASON = "_hf_sparse_dense_because"
 
+# By model type, the layers whose weights the model's own forward pass changes in place.
+_REWRITTEN = {"rwkv": (".attention.output", ".feed_forward.value")}
+
 
 class Target(NamedTuple):
     layer: nn.Module
@@ -60,6 +63,8 @@ def select_targets(model: Any, config: SparseConfig) -> dict[str, Target]:
             note_dense(layer, "output head")
         elif not targeted and not named:
             note_dense(layer, "not in targets")
+        elif name.endswith(_REWRITTEN.get(model.config.model_type, ())):
+            note_dense(layer, "the model rescales it in place")
         elif key in shared or not is_replaceable(layer):
             reason = "tied to another weight" if key in shared else _custom(layer)
             note_dense(layer, reason)
@@ -100,7 +105,7 @@ def _heads(model: Any, layers: dict[str, nn.Module]) -> list[nn.Module]:
     in_base = {id(module) for module in model.base_model.modules()}
     outside = [layer for layer in layers.values() if id(layer) not in in_base]
     head = model.get_output_embeddings()
-    return outside[-1:] if head is None else list(head.modules())
+    return outside[-1:] + ([] if head is None else list(head.modules()))
 
 
 def _warn_of_unmatched(

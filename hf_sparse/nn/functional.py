@@ -1,5 +1,6 @@
 """Multiplies by a compressed weight."""
 
+import functools
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -8,12 +9,13 @@ import torch
 
 from hf_sparse.errors import SparseWarning
 from hf_sparse.formats import CompressedTensor
+from hf_sparse.nn.fused import fused_product, suits_fused, why_not_fused
 
 EXACT = "exact"
 FUSED = "fused"
 
-# Takes the input, the decoded [outputs, inputs] weight and the bias.
-DenseOp = Callable[[torch.Tensor, torch.Tensor, torch.Tensor | None], torch.Tensor]
+# From the input and the bias to the output.
+Product = Callable[[torch.Tensor, torch.Tensor | None], torch.Tensor]
 
 
 def check_matmul(matmul: object) -> str:
@@ -33,23 +35,28 @@ def linear(
         raise TypeError(f"linear takes what compress() returns, not {type(compressed).__name__}.")
     if len(compressed.shape) != 2:
         raise ValueError(f"linear takes an [outputs, inputs] weight, not {list(compressed.shape)}.")
+    product: Product = functools.partial(_exact_product, compressed)
     if check_matmul(matmul) == FUSED:
-        message = f"{compressed.format} has no fused kernel, so it runs exact."
-        warnings.warn(message, SparseWarning, stacklevel=2)
-    return exact_product(torch.nn.functional.linear, x, compressed.decompress, bias)
+        if reason := why_not_fused(compressed, x.dtype):
+            warnings.warn(f"{reason}, so this runs exact.", SparseWarning, stacklevel=2)
+        elif suits_fused(x, compressed, bias):
+            product = functools.partial(fused_product, compressed)
+    return differentiable(product, x, bias, compressed)
 
 
-def exact_product(
-    dense_op: DenseOp,
-    x: torch.Tensor,
-    decode: Callable[[], torch.Tensor],
-    bias: torch.Tensor | None,
+def _exact_product(
+    compressed: CompressedTensor, x: torch.Tensor, bias: torch.Tensor | None
 ) -> torch.Tensor:
-    """Decodes and calls `dense_op`, keeping no dense weight for the backward pass."""
+    return torch.nn.functional.linear(x, compressed.decompress(), bias)
+
+
+def differentiable(
+    product: Product, x: torch.Tensor, bias: torch.Tensor | None, compressed: CompressedTensor
+) -> torch.Tensor:
+    """`product(x, bias)`, with a backward pass for which no dense weight is kept."""
     if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
-        return _DecodeAgainInBackward.apply(x, bias, dense_op, decode)
-    with torch.no_grad():
-        return dense_op(x, decode(), bias)
+        return _DecodeAgainInBackward.apply(x, bias, product, compressed)
+    return product(x, bias)
 
 
 class _DecodeAgainInBackward(torch.autograd.Function):
@@ -58,20 +65,20 @@ class _DecodeAgainInBackward(torch.autograd.Function):
         ctx: Any,
         x: torch.Tensor,
         bias: torch.Tensor | None,
-        dense_op: DenseOp,
-        decode: Callable[[], torch.Tensor],
+        product: Product,
+        compressed: CompressedTensor,
     ) -> torch.Tensor:
-        ctx.decode = decode
+        ctx.compressed = compressed
         # The result may be a view, which autograd would not let the caller change in place.
-        return dense_op(x, decode(), bias).detach()
+        return product(x, bias).detach()
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         rows = grad.reshape(grad.shape[:-1].numel(), grad.shape[-1])
         grad_x = grad_bias = None
         if ctx.needs_input_grad[0]:
-            # Under autocast the forward pass ran in the gradient's dtype, not the weight's.
-            weight = ctx.decode().detach().to(grad.dtype)
+            # The forward pass ran in the gradient's dtype, which may not be the stored one.
+            weight = ctx.compressed.decompress().to(grad.dtype)
             grad_x = rows.mm(weight).view(*grad.shape[:-1], weight.shape[1])
         if ctx.needs_input_grad[1]:
             grad_bias = rows.sum(0)

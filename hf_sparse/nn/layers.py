@@ -1,6 +1,7 @@
 """Linear and Conv1D layers that decode their weight in each forward pass."""
 
 import functools
+import warnings
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -9,8 +10,10 @@ from torch import nn
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 from transformers.pytorch_utils import Conv1D
 
+from hf_sparse.errors import SparseWarning
 from hf_sparse.formats import CompressedTensor
-from hf_sparse.nn.functional import exact_product
+from hf_sparse.nn.functional import FUSED, differentiable
+from hf_sparse.nn.fused import fused_product, suits_fused, why_not_fused
 from hf_sparse.nn.weight import ReadOnlyWeight, refuse_write
 
 PAYLOAD_PREFIX = "weight_"
@@ -58,17 +61,36 @@ class CompressedLayer(nn.Module):
         super().__setattr__(name, value)
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        strided = input.dim() > 2 and not input.is_contiguous()
-        as_parameter = strided and not torch.compiler.is_compiling()
-        decode = _decode_as_parameter if as_parameter else _decode
-        decode_own = functools.partial(decode, self.compressed, self.compute_dtype)
-        return exact_product(self.dense_op, input, decode_own, self.bias)
+        compressed, bias = self.compressed, self.bias
+        is_fused = self.matmul == FUSED and not why_not_fused(compressed, self.compute_dtype)
+        product = (
+            fused_product if is_fused and suits_fused(input, compressed, bias) else self._exact
+        )
+        return differentiable(functools.partial(product, compressed), input, bias, compressed)
+
+    def _exact(
+        self, compressed: CompressedTensor, x: torch.Tensor, bias: torch.Tensor | None
+    ) -> torch.Tensor:
+        if x.dim() <= 2 or x.is_contiguous() or torch.compiler.is_compiling():
+            return self.dense_op(x, _decode(compressed, self.compute_dtype), bias)
+        # For a strided batch, matmul chooses mm or bmm by whether the weight requires a gradient.
+        with torch.inference_mode(False), torch.no_grad():
+            matrix = _decode(compressed, self.compute_dtype).requires_grad_()
+        with torch.no_grad():
+            return self.dense_op(x, matrix, bias)
+
+    def why_exact(self) -> str | None:
+        """Why the layer runs exact although "fused" was asked for, if it does."""
+        return why_not_fused(self.compressed, self.compute_dtype) if self.matmul == FUSED else None
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
         probe = torch.empty(0, dtype=self.compute_dtype, device=self.compressed.device)
         if fn(probe.to(torch.int16)).dtype != torch.int16:
             raise RuntimeError("Module.type() would cast compressed bytes. Use .to(dtype).")
+        was_fused = not self.why_exact()
         self.compute_dtype = fn(probe).dtype
+        if was_fused and (reason := self.why_exact()):
+            warnings.warn(f"hf_sparse: {reason}, so layers now run exact.", SparseWarning, 1)
         return super()._apply(fn, recurse)
 
     def __repr__(self) -> str:
@@ -114,12 +136,6 @@ def _transpose(matrix: torch.Tensor) -> torch.Tensor:
 def _decode(compressed: CompressedTensor, dtype: torch.dtype) -> torch.Tensor:
     matrix = compressed.decompress()
     return matrix if matrix.dtype == dtype else matrix.to(dtype)
-
-
-def _decode_as_parameter(compressed: CompressedTensor, dtype: torch.dtype) -> torch.Tensor:
-    """For a strided batch, matmul chooses mm or bmm by whether the weight requires a gradient."""
-    with torch.inference_mode(False), torch.no_grad():
-        return _decode(compressed, dtype).requires_grad_()
 
 
 def _dense_weight(

@@ -106,6 +106,9 @@ class ReadOnlyWeight(torch.Tensor):
         array.flags.writeable = False
         return array
 
+    def __format__(self, spec: str) -> str:
+        return format(self._decode(), spec)
+
     def __deepcopy__(self, memo: Any) -> torch.Tensor:
         return self._decode().clone()
 

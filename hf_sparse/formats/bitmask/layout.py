@@ -2,10 +2,10 @@
 
 weights   a 0 0 b 0 c 0 0 | d 0
 mask      1 0 0 1 0 1 0 0 | 1 0 (0 0 0 0 0 0)   = 0x29 0x01
-values    a b c d (0)
+values    a b c d (0 0 0 0 0 0 0 0)
 
-values   [nonzeros + 1]                the nonzeros' bits, row-major, as integers of their
-                                       width, then a zero, so that a decoder may read ahead
+values   [nonzeros + 8]                the nonzeros' bits, row-major, as integers of their
+                                       width, then zeros, so that a decoder may read ahead
 mask     uint8 [rows, ceil(cols / 8)]  one bit a weight, first weight lowest
 offsets  int16 [rows, segments]        the number of nonzeros before each segment:
 bases    int64 [tiles]                 see bits/segments.py
@@ -18,18 +18,17 @@ import torch
 
 from hf_sparse.bits.segments import index_shapes, segments_per_tile
 from hf_sparse.bits.views import bits_dtype, ceil_div, count_nonzero
-from hf_sparse.formats.base import SPARSE_DTYPES, Format, Spec
+from hf_sparse.formats.base import SparseFormat, Spec
 
-PADDING = 1
+PADDING = 8
 PER_TILE = segments_per_tile(1)
 
 
-class Bitmask(Format):
+class Bitmask(SparseFormat):
     name = "bitmask"
     version = 1
     parts = ("values", "mask", "offsets", "bases")
-    dtypes = SPARSE_DTYPES
-    keeps_negative_zero = False
+    typical_sparsity = 0.5
 
     def least_nbytes(self, matrix: torch.Tensor) -> int:
         return count_nonzero(matrix) * matrix.itemsize + matrix.numel() // 8

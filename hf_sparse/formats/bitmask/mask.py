@@ -3,7 +3,7 @@
 import torch
 
 from hf_sparse.bits import segment_packbits
-from hf_sparse.bits.segments import SEGMENT, build_index, segments_per_row
+from hf_sparse.bits.segments import SEGMENT, build_index, segments_per_row, starts_of
 from hf_sparse.bits.views import bits_dtype, ceil_div, is_nonzero, row_chunks
 from hf_sparse.formats.bitmask.layout import PADDING, PER_TILE
 
@@ -26,7 +26,8 @@ def encode_mask(matrix: torch.Tensor) -> tuple[torch.Tensor, ...]:
         row_bounds = torch.arange(len(flags) + 1, device=matrix.device) * cols
         mask[chunk] = segment_packbits(flags, row_bounds, "little")[0].view(len(flags), -1)
         counts[chunk] = _count_segments(mask[chunk])
-    offsets, bases, nonzeros = build_index(counts, PER_TILE)
+    offsets, bases = build_index(starts_of(counts), PER_TILE)
+    nonzeros = int(counts.sum())
     values = matrix.new_empty(nonzeros + PADDING, dtype=bits_dtype(matrix.dtype))
     values[nonzeros:] = 0
     return values, mask, offsets, bases

@@ -1,5 +1,7 @@
 """`bitmask` in plain PyTorch: the specification that the kernels are tested against."""
 
+from collections.abc import Sequence
+
 import torch
 
 from hf_sparse.bits import unpackbits
@@ -19,13 +21,8 @@ def encode(matrix: torch.Tensor) -> tuple[torch.Tensor, ...]:
     return values, mask, offsets, bases
 
 
-def decode(
-    values: torch.Tensor,
-    mask: torch.Tensor,
-    offsets: torch.Tensor,
-    bases: torch.Tensor,
-    out: torch.Tensor,
-) -> None:
+def decode(payloads: Sequence[torch.Tensor], out: torch.Tensor) -> None:
+    values, mask, offsets, bases = payloads
     rows, cols = out.shape
     present = unpackbits(mask, "little").view(rows, -1)[:, :cols]
     row_starts = segment_starts(offsets, bases, PER_TILE)[:, :1]

@@ -1,17 +1,10 @@
 """The stored form of `huffman`. docs/formats/huffman.md gives the reasons for it.
 
-Swapping bits 15 and 7 of a bf16 splits it into two whole bytes:
-
-    bf16      s e7 e6 e5 e4 e3 e2 e1 | e0 m6 m5 m4 m3 m2 m1 m0
-    swapped  e0 e7 e6 e5 e4 e3 e2 e1 |  s m6 m5 m4 m3 m2 m1 m0
-             symbol: Huffman-coded     raw: stored as it is
-
-    raw      int32 [rows, ceil(cols / 4)]  the raw bytes, row-major, little-endian
-    codes    int32 [words]                 the symbols' codes, row-major, first bit highest. Each
-                                           tile starts on a word, and zeros pad the end.
-    table    int16 [2**limit + 1]          see code.py; limit, the longest code, is 8 or 11
-    offsets  int16 [rows, segments]        the bit at which each segment's codes start:
-    bases    int64 [tiles]                 see bits/segments.py
+codes    int64 [words]           the symbols' codes, row-major, first bit highest, then zeros
+table    int16 [128 or 256]      see code.py
+offsets  int16 [rows, segments]  the bit at which each segment's codes start:
+bases    int64 [tiles]           see bits/segments.py
+raw, escapes, escape_starts      see bits/exponents.py
 """
 
 import math
@@ -21,36 +14,34 @@ import torch
 
 from hf_sparse.bits.segments import SEGMENT, index_shapes, segments_per_tile
 from hf_sparse.bits.views import ceil_div
-from hf_sparse.formats.base import Format, Spec
-from hf_sparse.formats.huffman.code import LONG_LIMIT, SHORT_LIMIT, table_size
+from hf_sparse.formats.base import ExponentFormat, Spec
+from hf_sparse.formats.huffman.code import LONGEST_LIMIT, USUAL_LIMIT
 
-WORD_BITS = 32
-
-
-def padding_words(limit: int) -> int:
-    """Enough that a decoder can read a whole segment, and a window more, from any start."""
-    return SEGMENT * limit // WORD_BITS + 3
+WORD_BITS = 64
+PER_TILE = segments_per_tile(LONGEST_LIMIT)
 
 
-class Huffman(Format):
+def code_words(bits: int) -> int:
+    """With room for a decoder to read a quarter of a segment, and a window, past the end."""
+    return ceil_div(bits + SEGMENT // 4 * LONGEST_LIMIT, WORD_BITS) + 2
+
+
+class Huffman(ExponentFormat):
     name = "huffman"
     version = 1
-    parts = ("raw", "codes", "table", "offsets", "bases")
-    dtypes = (torch.bfloat16,)
-    keeps_negative_zero = True
+    parts = ("codes", "table", "offsets", "bases", *ExponentFormat.parts)
 
     def least_nbytes(self, matrix: torch.Tensor) -> int:
-        return matrix.numel() * 9 // 8 + 2 * table_size(SHORT_LIMIT)
+        return matrix.numel() * 9 // 8 + (2 << USUAL_LIMIT)
 
     def expected_specs(self, matrix: Spec, stored: Mapping[str, Spec]) -> Sequence[Spec]:
         rows, cols = matrix.shape
-        limit = LONG_LIMIT if stored["table"].shape == (table_size(LONG_LIMIT),) else SHORT_LIMIT
-        fewest_words = ceil_div(rows * cols, WORD_BITS) + padding_words(limit)
-        offsets, bases = index_shapes(rows, cols, segments_per_tile(limit))
+        limit = LONGEST_LIMIT if stored["table"].shape == (1 << LONGEST_LIMIT,) else USUAL_LIMIT
+        offsets, bases = index_shapes(rows, cols, PER_TILE)
         return (
-            Spec(torch.int32, (rows, ceil_div(cols, 4))),
-            Spec(torch.int32, (max(math.prod(stored["codes"].shape), fewest_words),)),
-            Spec(torch.int16, (table_size(limit),)),
+            Spec(torch.int64, (max(math.prod(stored["codes"].shape), code_words(rows * cols)),)),
+            Spec(torch.int16, (1 << limit,)),
             Spec(torch.int16, offsets),
             Spec(torch.int64, bases),
+            *super().expected_specs(matrix, stored),
         )

@@ -1,51 +1,74 @@
-"""`2:4` in Triton. Rows play no part: a program owns a run of groups."""
+"""`2:4` in Triton. A thread takes one byte of positions and its four values."""
+
+from collections.abc import Sequence
 
 import torch
 import triton
 import triton.language as tl
 
-from hf_sparse.bits.instructions import stack
-from hf_sparse.bits.launch import launch
-from hf_sparse.bits.views import as_bits, ceil_div
+from hf_sparse.bits.on_gpu.instructions import alternate_columns, halves, pick_bytes, side_by_side
+from hf_sparse.bits.on_gpu.loads import load_tile
+from hf_sparse.bits.on_gpu.tiles import TileReader
 from hf_sparse.formats.two_four.reference import encode
 
-__all__ = ["decode", "encode"]
-
-_GROUPS = 1024
+__all__ = ["decode", "encode", "multiply"]
 
 
 @triton.jit
-def _two_four_decode_kernel(
-    values_ptr: tl.tensor,
-    positions_ptr: tl.tensor,
-    out_ptr: tl.tensor,
-    groups: tl.tensor,
-    GROUPS: tl.constexpr,
-) -> None:
-    first = tl.program_id(0).to(tl.int64) * GROUPS
-    own = tl.minimum(groups - first, GROUPS).to(tl.int32)
-    # A thread takes one byte of positions and its four values, so nothing changes hands.
-    at = tl.max_contiguous(tl.arange(0, GROUPS // 2), 1)
-    byte = tl.load(positions_ptr + first // 2 + at, mask=2 * at < own).to(tl.int32)
-    codes = tl.reshape(tl.join(byte, byte >> 4), (GROUPS,))
-    low_place, high_place = codes & 3, (codes >> 2) & 3
-    at = tl.max_contiguous(tl.arange(0, 2 * GROUPS), 4)
-    values = tl.load(values_ptr + 2 * first + at, mask=at < 2 * own)
-    low, high = tl.split(tl.reshape(values, (GROUPS, 2)))
-    zero = tl.zeros((GROUPS,), low.dtype)
-    weights = (
-        tl.where(low_place == 0, low, zero),
-        tl.where(low_place == 1, low, tl.where(high_place == 1, high, zero)),
-        tl.where(low_place == 2, low, tl.where(high_place == 2, high, zero)),
-        tl.where(high_place == 3, high, zero),
-    )
-    at = tl.max_contiguous(tl.arange(0, 4 * GROUPS), 8)
-    tl.store(out_ptr + 4 * first + at, tl.reshape(stack(weights, 2), (4 * GROUPS,)), at < 4 * own)
+def _open_rows(
+    payloads: tl.tuple, row: tl.tensor, places: tl.tensor, cols: tl.tensor, col: tl.tensor
+) -> tl.tuple:
+    return ()
 
 
-def decode(values: torch.Tensor, positions: torch.Tensor, out: torch.Tensor) -> None:
-    groups = out.numel() // 4
-    programs = ceil_div(groups, _GROUPS)
-    launch(
-        _two_four_decode_kernel, programs, values, positions, as_bits(out), groups, GROUPS=_GROUPS
-    )
+@triton.jit
+def _spread_16_bits(first: tl.tensor, second: tl.tensor, codes: tl.tensor) -> tl.tensor:
+    both = first.to(tl.uint16).to(tl.uint32) | second.to(tl.uint16).to(tl.uint32) << 16
+    # A selector byte for each weight: 44 takes zeros, 10 the first value and 32 the second.
+    selector = 0x44444444 ^ (0x54 << (codes << 3 & 24)) ^ (0x76 << (codes << 1 & 24))
+    zero = tl.zeros(both.shape, tl.uint32)
+    words = pick_bytes(both, zero, selector), pick_bytes(both, zero, selector >> 16)
+    return halves(side_by_side(words, 1))
+
+
+@triton.jit
+def _spread(first: tl.tensor, second: tl.tensor, codes: tl.tensor) -> tl.tensor:
+    weights: tl.tuple = ()
+    for place in tl.static_range(4):
+        otherwise = tl.where(codes >> 2 & 3 == place, second, tl.zeros(first.shape, first.dtype))
+        weights = weights + (tl.where(codes & 3 == place, first, otherwise),)
+    return side_by_side(weights, 2)
+
+
+@triton.jit
+def _read_tile(
+    payloads: tl.tuple,
+    state: tl.tuple,
+    row: tl.tensor,
+    places: tl.tensor,
+    cols: tl.tensor,
+    col: tl.tensor,
+    STEP: tl.constexpr,
+    EVEN: tl.constexpr,
+) -> tuple[tl.tensor, tl.tuple]:
+    values = load_tile(payloads[0], cols // 2, row, places, col >> 1, STEP // 2, 4, EVEN)
+    first, second = alternate_columns(values)
+    pairs = load_tile(payloads[1], tl.cdiv(cols, 8), row, places, col >> 3, STEP // 8, 1, EVEN)
+    codes = side_by_side((pairs.to(tl.uint32), pairs.to(tl.uint32) >> 4), 1)
+    if values.dtype == tl.int16:
+        return _spread_16_bits(first, second, codes), state
+    else:
+        return _spread(first, second, codes), state
+
+
+READER = TileReader(_open_rows, _read_tile, rows=64, ragged_rows=64, step=128)
+
+
+def decode(payloads: Sequence[torch.Tensor], out: torch.Tensor) -> None:
+    READER.decode(tuple(payloads), (), out)
+
+
+def multiply(
+    payloads: Sequence[torch.Tensor], x: torch.Tensor, bias: torch.Tensor | None, rows: int
+) -> torch.Tensor:
+    return READER.multiply(tuple(payloads), (), x, bias, rows)

@@ -4,9 +4,9 @@
     values        a   b | c 0
     positions     1   3 | 0 1       = 0x4D
 
-    values     [rows, cols / 2]         two values a group, as integers of their width
-    positions  uint8 [ceil(groups / 2)] four bits a group, row-major, first group lowest: the
-                                        first value's position | the second's << 2
+    values     [rows, cols / 2]              two values a group, as integers of their width
+    positions  uint8 [rows, ceil(cols / 8)]  four bits a group, first group lowest: the
+                                             first value's position | the second's << 2
 
 The first position is always the lower. A group with fewer than two nonzeros makes up the number
 with its first zeros.
@@ -18,7 +18,7 @@ import torch
 
 from hf_sparse.bits.views import bits_dtype, ceil_div
 from hf_sparse.errors import FormatError
-from hf_sparse.formats.base import SPARSE_DTYPES, Format, Spec
+from hf_sparse.formats.base import SparseFormat, Spec
 from hf_sparse.patterns import first_violation
 
 
@@ -36,12 +36,11 @@ def empty_payloads(matrix: torch.Tensor) -> tuple[torch.Tensor, ...]:
     return tuple(matrix.new_empty(spec.shape, dtype=spec.dtype) for spec in specs)
 
 
-class TwoFour(Format):
+class TwoFour(SparseFormat):
     name = "2:4"
     version = 1
     parts = ("values", "positions")
-    dtypes = SPARSE_DTYPES
-    keeps_negative_zero = False
+    typical_sparsity = "2:4"
 
     def least_nbytes(self, matrix: torch.Tensor) -> int:
         return matrix.nbytes // 2 + matrix.numel() // 8
@@ -50,7 +49,7 @@ class TwoFour(Format):
         rows, cols = matrix.shape
         return (
             Spec(bits_dtype(matrix.dtype), (rows, cols // 2)),
-            Spec(torch.uint8, (ceil_div(rows * cols, 8),)),
+            Spec(torch.uint8, (rows, ceil_div(cols, 8))),
         )
 
     def check_layout(self, matrix: Spec) -> None:

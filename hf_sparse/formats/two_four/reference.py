@@ -1,5 +1,7 @@
 """`2:4` in plain PyTorch: the specification that the kernels are tested against."""
 
+from collections.abc import Sequence
+
 import torch
 
 from hf_sparse.bits.views import as_bits, is_nonzero, row_chunks
@@ -13,8 +15,8 @@ def _places(codes: torch.Tensor) -> torch.Tensor:
 def encode(matrix: torch.Tensor) -> tuple[torch.Tensor, ...]:
     rows, cols = matrix.shape
     values, positions = empty_payloads(matrix)
-    all_codes = positions.new_zeros(2 * len(positions))
-    codes = all_codes[: matrix.numel() // 4].view(rows, cols // 4)
+    all_codes = positions.new_zeros((rows, 2 * positions.shape[1]))
+    codes = all_codes[:, : cols // 4]
     table = positions.new_tensor(POSITION_CODES)
     flag_bits = positions.new_tensor([1, 2, 4, 8])
     for chunk in row_chunks(matrix):
@@ -23,11 +25,12 @@ def encode(matrix: torch.Tensor) -> tuple[torch.Tensor, ...]:
         codes[chunk] = table[(nonzero * flag_bits).sum(-1)]
         kept = torch.where(nonzero, as_bits(groups), 0).gather(-1, _places(codes[chunk]))
         values[chunk] = kept.flatten(1)
-    torch.bitwise_or(all_codes[0::2], all_codes[1::2] << 4, out=positions)
+    torch.bitwise_or(all_codes[:, 0::2], all_codes[:, 1::2] << 4, out=positions)
     return values, positions
 
 
-def decode(values: torch.Tensor, positions: torch.Tensor, out: torch.Tensor) -> None:
-    groups = as_bits(out).view(-1, 4)
-    codes = torch.stack([positions & 0x0F, positions >> 4], dim=-1).flatten()[: len(groups)]
-    groups.zero_().scatter_(1, _places(codes), values.view(-1, 2))
+def decode(payloads: Sequence[torch.Tensor], out: torch.Tensor) -> None:
+    values, positions = payloads
+    groups = as_bits(out).unflatten(1, (-1, 4))
+    codes = torch.stack([positions & 0x0F, positions >> 4], dim=-1).flatten(1)[:, : groups.shape[1]]
+    groups.zero_().scatter_(2, _places(codes), values.unflatten(1, (-1, 2)))

@@ -12,18 +12,9 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 
-def _address(context: Any, builder: Any, signature: Any, args: Any, bits: int) -> Any:
+def element_address(context: Any, builder: Any, signature: Any, args: Any, bits: int) -> Any:
     data = context.make_array(signature.args[0])(context, builder, args[0]).data
     return builder.bitcast(builder.gep(data, [args[1]]), ir.IntType(bits).as_pointer())
-
-
-@intrinsic
-def load_u64(typing_context: Any, array: Any, index: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        address = _address(context, builder, signature, args, 64)
-        return builder.load(address, align=1, typ=ir.IntType(64))
-
-    return types.uint64(array, types.uint64), generate
 
 
 @intrinsic
@@ -31,16 +22,25 @@ def load_byte(typing_context: Any, array: Any, index: Any, byte: Any) -> Any:
     """One byte of an element, as uint64."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        address = builder.gep(_address(context, builder, signature, args, 8), [args[2]])
+        address = builder.gep(element_address(context, builder, signature, args, 8), [args[2]])
         return builder.zext(builder.load(address, typ=ir.IntType(8)), ir.IntType(64))
 
     return types.uint64(array, types.uint64, types.uint64), generate
 
 
 @intrinsic
+def load_u16(typing_context: Any, array: Any, index: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        address = element_address(context, builder, signature, args, 16)
+        return builder.load(address, align=1, typ=ir.IntType(16))
+
+    return types.uint16(array, types.int64), generate
+
+
+@intrinsic
 def store_u64(typing_context: Any, array: Any, index: Any, value: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        builder.store(args[2], _address(context, builder, signature, args, 64), align=1)
+        builder.store(args[2], element_address(context, builder, signature, args, 64), align=1)
 
     return types.void(array, types.uint64, types.uint64), generate
 
@@ -73,3 +73,31 @@ def stack_array(typing_context: Any, count: Any, dtype: Any) -> Any:
         return array._getvalue()
 
     return array_type(count, dtype), generate
+
+
+@intrinsic
+def count_ones(typing_context: Any, value: Any) -> Any:
+    return types.int64(types.int64), lambda context, builder, _, args: builder.ctpop(args[0])
+
+
+@intrinsic
+def prefetch(typing_context: Any, array: Any, index: Any) -> Any:
+    """Asks for that element's cache line. Any index is safe, since nothing is read."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        address, word = element_address(context, builder, signature, args, 8), ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [address.type, word, word, word])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [address, word(0), word(3), word(1)])  # Read, keep, data.
+
+    return types.void(array, types.int64), generate
+
+
+@intrinsic
+def opaque(typing_context: Any, value: Any) -> Any:
+    """`value`, hidden from LLVM. As a loop's step it stops unrolling, which can spill registers."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.asm(ir.FunctionType(args[0].type, [args[0].type]), "", "=r,0", args, False)
+
+    return types.int64(types.int64), generate

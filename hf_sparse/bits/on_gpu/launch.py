@@ -1,5 +1,6 @@
 """Launches Triton kernels on the device of their tensors."""
 
+import functools
 from typing import Any
 
 import torch
@@ -11,14 +12,26 @@ from hf_sparse.errors import BackendError
 
 def launch(kernel: Any, programs: int, first: torch.Tensor, *args: Any, **options: Any) -> None:
     """Runs `programs` instances of `kernel(first, *args)`."""
-    if first.is_cuda:
+    if not isinstance(kernel, triton.JITFunction):  # The interpreter takes tensors on any device.
+        kernel[(programs,)](first, *args, **options)
+    elif first.is_cuda:
         # Triton launches on the current device, wherever the pointers lead.
         with torch.cuda.device(first.device):
-            kernel[(programs,)](first, *args, **options)
-        return
-    if isinstance(kernel, triton.JITFunction):
+            kernel[(programs,)](first, *args, **options, **_options_for_card(first.device))
+    else:
         _require_driver_for_cpu_tensors()
-    kernel[(programs,)](first, *args, **options)
+        kernel[(programs,)](first, *args, **options, **_options_for_target())
+
+
+def _options_for_target() -> dict[str, int]:
+    """Unless it is given a limit, Blackwell's assembler picks a low one and spills to meet it."""
+    target = triton.runtime.driver.active.get_current_target()
+    return {"maxnreg": 255} if target.backend == "cuda" and target.arch >= 100 else {}
+
+
+@functools.cache
+def _options_for_card(current: torch.device) -> dict[str, int]:
+    return _options_for_target()
 
 
 def _require_driver_for_cpu_tensors() -> None:

@@ -1,0 +1,1 @@
+"""What `hf-sparse bench` measures."""

@@ -1,0 +1,95 @@
+"""Times decoding and multiplying for one layer shape, beside dense."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from hf_sparse.bench.timing import Call, median_seconds
+from hf_sparse.bench.weights import normal_weight, pruned_for
+from hf_sparse.bits.on_cpu.pages import prefer_huge_pages
+from hf_sparse.bits.views import ceil_div
+from hf_sparse.formats import DENSE, CompressedTensor, compress
+from hf_sparse.nn.functional import EXACT, FUSED, linear
+
+LLAMA_8B_SHAPES = ((4096, 4096), (1024, 4096), (14336, 4096), (4096, 14336))
+
+Row = dict[str, Any]
+
+
+class LayerBench:
+    """Holds enough copies of one weight, dense and in each format, that no cache holds them."""
+
+    def __init__(
+        self,
+        shape: tuple[int, int],
+        formats: Sequence[str],
+        device: torch.device,
+        working_set: int,
+        seconds: float,
+    ) -> None:
+        self._device, self._seconds = device, seconds
+        weight = normal_weight(*shape).to(device)
+        copies = range(ceil_div(working_set, weight.nbytes))
+        self.dense = [weight.clone() for _ in copies]
+        self.packed: dict[str, list[CompressedTensor]] = {}
+        for format in formats:
+            packed = compress(pruned_for(format, weight), format)
+            self.packed[format] = [_clone(packed) for _ in copies]
+
+    def decoding(self) -> list[Row]:
+        """Against a plain copy of the dense weight, which writes as much."""
+        rivals: dict[str, list[Call]] = {"copy": [functools.partial(_copy, w) for w in self.dense]}
+        rivals |= {name: [c.decompress for c in copies] for name, copies in self.packed.items()}
+        times, weights = median_seconds(rivals, self._device, self._seconds), self.dense[0].numel()
+        sizes = {"copy": self.dense[0].nbytes} | {n: c[0].nbytes for n, c in self.packed.items()}
+        return [
+            {
+                "shape": list(self.dense[0].shape),
+                "format": name,
+                "bits_per_weight": 8 * sizes[name] / weights,
+                "seconds": seconds,
+                "weights_per_second": weights / seconds,
+                "speed": times["copy"] / seconds,
+            }
+            for name, seconds in times.items()
+        ]
+
+    def multiplying(self, batch: int) -> list[Row]:
+        x = (normal_weight(batch, self.dense[0].shape[1]) * 50).to(self._device)
+        # A large batch is bound by arithmetic, not by memory, so fewer copies will do.
+        used = slice(ceil_div(len(self.dense), ceil_div(batch, 16)))
+        dense = [functools.partial(torch.nn.functional.linear, x, w) for w in self.dense[used]]
+        rivals: dict[tuple[str, str], Sequence[Call]] = {(DENSE, EXACT): dense}
+        for name, copies in self.packed.items():
+            for matmul in (EXACT, FUSED):
+                rivals[name, matmul] = [
+                    functools.partial(linear, x, copy, matmul=matmul) for copy in copies[used]
+                ]
+        times = median_seconds(rivals, self._device, self._seconds)
+        return [
+            {
+                "shape": list(self.dense[0].shape),
+                "batch": batch,
+                "format": name,
+                "matmul": matmul,
+                "seconds": seconds,
+                "speed": times[DENSE, EXACT] / seconds,
+            }
+            for (name, matmul), seconds in times.items()
+        ]
+
+
+def _copy(weight: torch.Tensor) -> torch.Tensor:
+    """Into memory got as a decoder's is, or page faults would be all that is compared."""
+    out = torch.empty_like(weight)
+    if out.is_cpu:
+        prefer_huge_pages(out)
+    return out.copy_(weight)
+
+
+def _clone(packed: CompressedTensor) -> CompressedTensor:
+    payloads = {part: payload.clone() for part, payload in packed.payloads.items()}
+    return dataclasses.replace(packed, payloads=payloads)

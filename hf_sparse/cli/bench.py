@@ -1,0 +1,94 @@
+"""`hf-sparse bench`."""
+
+import importlib.util
+import json
+import platform
+import re
+import tempfile
+import warnings
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+import torch
+from tqdm import tqdm
+
+from hf_sparse.backend import backend_for
+from hf_sparse.bench.display import as_text, plot
+from hf_sparse.bench.layers import LLAMA_8B_SHAPES, LayerBench, Row
+from hf_sparse.bench.models import generating, random_model
+from hf_sparse.cli.source import choose_device, open_model, read_config
+from hf_sparse.errors import SparseWarning
+from hf_sparse.formats import FORMATS
+from hf_sparse.integration.loading import saved_settings
+
+
+def bench(args: Namespace) -> None:
+    device, formats = choose_device(args.device), list(dict.fromkeys(args.formats or FORMATS))
+    if args.threads:
+        torch.set_num_threads(args.threads)
+    if args.source:
+        read_config(args.source, args.trust_remote_code)  # Fails now, not after the long part.
+    output = Path(args.output)
+    output.mkdir(parents=True, exist_ok=True)
+
+    results: dict[str, Any] = {
+        "machine": _machine(device),
+        "model": args.source or "a random model",
+    }
+    with torch.no_grad():
+        results["decode"], results["matmul"] = _layers(args, formats, device)
+        results["generate"] = [] if args.only == "layers" else _model(args, formats, device)
+
+    (output / "bench.json").write_text(json.dumps(results, indent=2))
+    print(json.dumps(results, indent=2) if args.json else as_text(results))
+    if importlib.util.find_spec("matplotlib"):
+        plot(results, output / "bench.png")
+    else:
+        warnings.warn("no plot was drawn: pip install matplotlib", SparseWarning, stacklevel=1)
+
+
+def _layers(
+    args: Namespace, formats: list[str], device: torch.device
+) -> tuple[list[Row], list[Row]]:
+    decode: list[Row] = []
+    matmul: list[Row] = []
+    shapes = () if args.only == "model" else dict.fromkeys(args.shapes or LLAMA_8B_SHAPES)
+    batches = sorted(set(args.batches))
+    with tqdm(total=len(shapes) * len(batches), desc="Layers", disable=not shapes) as progress:
+        for shape in shapes:
+            layer = LayerBench(shape, formats, device, args.working_set_mb * 10**6, args.seconds)
+            decode += layer.decoding()
+            for batch in batches:
+                matmul += layer.multiplying(batch)
+                progress.update()
+            del layer  # Before the next is built.
+    return decode, matmul
+
+
+def _model(args: Namespace, formats: list[str], device: torch.device) -> list[Row]:
+    trusted = args.trust_remote_code
+    with tempfile.TemporaryDirectory() as folder:
+        source = folder
+        if not args.source:
+            random_model(layers=8).save_pretrained(folder)
+        elif saved_settings(read_config(args.source, trusted)):
+            open_model(args.source, trusted, dequantize=True).save_pretrained(folder)
+        else:
+            source = args.source
+        rows = generating(
+            source, formats, device, args.tokens, args.runs, trust_remote_code=trusted
+        )
+        return list(tqdm(rows, total=1 + 2 * len(formats), desc="Generating"))
+
+
+def _machine(device: torch.device) -> dict[str, Any]:
+    if device.type == "cuda":
+        name = torch.cuda.get_device_name(device)
+    else:
+        info = Path("/proc/cpuinfo")
+        found = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+        name = found[1] if found else platform.processor() or platform.machine()
+        name += f" ({torch.backends.cpu.get_cpu_capability()})"
+    threads, backend = torch.get_num_threads(), backend_for(device)
+    return {"device": name, "backend": backend, "threads": threads, "torch": str(torch.__version__)}

@@ -1,0 +1,91 @@
+"""`matmul="fused"`: a format's own kernel for a small batch, and torch's for a large one."""
+
+import functools
+
+import torch
+
+from hf_sparse.backend import backend_for
+from hf_sparse.bits.views import dtype_name, row_chunks
+from hf_sparse.formats import DENSE, FORMATS, CompressedTensor, ops
+
+# Past these many rows of input, decoding once and calling a library's matmul should win.
+MOST_ROWS_ON_GPU = 32
+MOST_ROWS_ON_CPU = 192
+MOST_ROWS_ON_CPU_WITH_16_BIT_MATMUL = 16
+
+
+def why_not_fused(compressed: CompressedTensor, dtype: torch.dtype) -> str | None:
+    """Why this weight has no fused kernel for inputs of `dtype`, if it has none."""
+    if (
+        compressed.format == DENSE
+        or compressed.dtype not in FORMATS[compressed.format].fused_dtypes
+    ):
+        return f"{compressed.format} has no fused kernel for {dtype_name(compressed.dtype)}"
+    if dtype != compressed.dtype:
+        return (
+            f"no fused kernel takes {dtype_name(compressed.dtype)} weights as {dtype_name(dtype)}"
+        )
+    return None
+
+
+def suits_fused(x: torch.Tensor, compressed: CompressedTensor, bias: torch.Tensor | None) -> bool:
+    """Kernels check nothing. Whatever is odd goes to torch's matmul, which takes it or says why."""
+    rows, cols = compressed.shape
+    dtype, device = compressed.dtype, x.device
+    return (
+        x.dtype == dtype
+        and x.shape[-1:] == (cols,)
+        and x.numel() * rows > 0
+        and device == compressed.device
+        and (bias is None or (bias.shape, bias.dtype, bias.device) == ((rows,), dtype, device))
+        and not (torch._C._is_any_autocast_enabled() and _autocast_dtype(device, dtype) != dtype)
+    )
+
+
+def fused_product(
+    compressed: CompressedTensor, x: torch.Tensor, bias: torch.Tensor | None
+) -> torch.Tensor:
+    rows, cols = compressed.shape
+    most_rows, has_fast_matmul = _limits(backend_for(x.device), x.dtype)
+    if x.numel() <= most_rows * cols:
+        return ops.multiply(compressed.ordered_payloads(), compressed.format, x, bias, rows)
+    if has_fast_matmul:
+        return torch.nn.functional.linear(x, compressed.decompress(), bias)
+    return _product_in_float32(x, compressed.decompress(), bias)
+
+
+def _autocast_dtype(device: torch.device, otherwise: torch.dtype) -> torch.dtype:
+    enabled = torch.is_autocast_enabled(device.type)
+    return torch.get_autocast_dtype(device.type) if enabled else otherwise
+
+
+@torch.compiler.assume_constant_result
+def _limits(backend: str, dtype: torch.dtype) -> tuple[int, bool]:
+    """The largest batch for the fused kernel, and whether torch's matmul in `dtype` is fast."""
+    if backend == "triton":
+        return MOST_ROWS_ON_GPU, True
+    if backend == "reference":
+        return 0, False
+    if _cpu_multiplies(dtype):
+        return MOST_ROWS_ON_CPU_WITH_16_BIT_MATMUL, True
+    return MOST_ROWS_ON_CPU, False
+
+
+@functools.cache
+def _cpu_multiplies(dtype: torch.dtype) -> bool:
+    """Whether the processor has instructions for it. Without them, float32 is faster."""
+    if dtype == torch.bfloat16:
+        return torch.cpu._is_avx512_bf16_supported()
+    return torch.cpu._is_amx_fp16_supported()
+
+
+def _product_in_float32(
+    x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
+) -> torch.Tensor:
+    """The fused kernels' twin in plain PyTorch."""
+    inputs, out = x.float(), x.new_empty((*x.shape[:-1], len(weight)))
+    with torch.autocast(x.device.type, enabled=False):
+        for rows in row_chunks(weight):
+            own_bias = None if bias is None else bias[rows].float()
+            out[..., rows] = torch.nn.functional.linear(inputs, weight[rows].float(), own_bias)
+    return out

@@ -1,0 +1,78 @@
+"""That the benchmarks run and add up. No test judges a speed."""
+
+import json
+
+import pytest
+import torch
+
+from hf_sparse.bench import models, timing
+from hf_sparse.bench.layers import LayerBench
+from hf_sparse.cli.main import main
+from hf_sparse.formats import FORMATS
+from tests.models import load_compressed
+
+QUICK = ["--working-set-mb", "1", "--seconds", "0", "--tokens", "2", "--runs", "1"]
+CPU = torch.device("cpu")
+
+
+def run_bench(folder, *args):
+    assert main(["bench", *map(str, args), *QUICK, "--output", str(folder)]) == 0
+    assert (folder / "bench.png").read_bytes().startswith(b"\x89PNG")
+    return json.loads((folder / "bench.json").read_text())
+
+
+def test_layers_and_a_given_model(checkpoint, tmp_path, capsys):
+    shapes = ["--shapes", "512x256", "256x512", "--batches", "8", "1"]
+    results = run_bench(tmp_path, checkpoint(), *shapes)
+    assert [row["format"] for row in results["decode"]] == ["copy", *FORMATS] * 2
+    assert len(results["matmul"]) == 2 * 2 * len(results["generate"]) == 4 * (1 + 2 * len(FORMATS))
+    dense, last = results["matmul"][-len(results["generate"])], results["matmul"][-1]
+    assert last["speed"] == dense["seconds"] / last["seconds"]
+    peaks = {(row["format"], row["matmul"]): row["peak_bytes"] for row in results["generate"]}
+    assert peaks["2:4", "fused"] < peaks["2:4", "exact"] < peaks["dense", "exact"]
+    assert f"{last['speed']:.2f}x\n\nGenerating with" in capsys.readouterr().out
+
+
+def test_a_random_model_by_default(tmp_path, monkeypatch):
+    monkeypatch.setattr("hf_sparse.cli.bench.random_model", lambda layers: models.random_model(1))
+    results = run_bench(tmp_path, "--only", "model", "--formats", "fixed12")
+    assert (results["model"], len(results["generate"]), results["matmul"]) == (
+        "a random model",
+        3,
+        [],
+    )
+
+
+def test_a_compressed_model_is_compared_with_its_dense_self(checkpoint, tmp_path):
+    load_compressed(checkpoint()).save_pretrained(tmp_path / "saved")
+    options = ["--only", "model", "--formats", "huffman"]
+    given, original = (run_bench(tmp_path, s, *options) for s in (tmp_path / "saved", checkpoint()))
+    assert given["generate"][0]["peak_bytes"] == original["generate"][0]["peak_bytes"]
+
+
+def test_the_working_set_is_separate_memory():
+    layer = LayerBench((64, 256), ["huffman"], CPU, working_set=100_000, seconds=0)
+    assert len({weight.data_ptr() for weight in layer.dense}) == 4
+    assert len({copy.payloads["raw"].data_ptr() for copy in layer.packed["huffman"]}) == 4
+
+
+def test_a_time_is_the_median_for_one_call(monkeypatch):
+    now, costs = [0.0], iter([100, 1, 1, 9, 9, 2, 4])  # A warm-up, then three passes of two calls.
+    monkeypatch.setattr(timing.time, "perf_counter", lambda: now[0])
+    calls = [lambda: now.__setitem__(0, now[0] + next(costs))] * 2
+    assert timing.median_seconds({"rival": calls}, CPU, seconds=0) == {"rival": 3}
+
+
+def test_peak_memory_counts_what_is_alive_at_once():
+    def run():
+        for _ in range(5):
+            torch.zeros(1000).view(10, 100).add_(1) + 1
+
+    assert models._peak_bytes(run, CPU) == 8000
+
+
+@pytest.mark.parametrize("flags", [["--shapes", "4096"], ["--batches", "0"], ["--formats", "zip"]])
+def test_bad_flags(flags, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["bench", *flags])
+    assert flags[1] in capsys.readouterr().err

@@ -1,0 +1,199 @@
+"""`matmul="fused"`, for every format on every backend."""
+
+import functools
+import os
+
+import pytest
+import torch
+from torch.nn.functional import linear as dense_linear
+
+import hf_sparse
+from hf_sparse import SparseWarning, compress, report
+from hf_sparse.formats import FORMATS, CompressedTensor
+from hf_sparse.nn import fused as routes
+from tests.models import PRUNING, formats, load_compressed, outputs, run_python
+from tests.tensors import allowed, any_bits, assert_same_bits, fitted, normal
+from tests.test_layers import KINDS, twins
+
+fused = functools.partial(hf_sparse.linear, matmul="fused")
+FUSED = [(name, dtype) for name, format in FORMATS.items() for dtype in format.fused_dtypes]
+kernel_backends = pytest.mark.parametrize(
+    "backend", ["cpu", pytest.param("triton", marks=pytest.mark.gpu)], indirect=True
+)
+
+
+def assert_as_accurate_as_dense(found, x, weight, bias=None):
+    exact = dense_linear(x.double(), weight.double(), None if bias is None else bias.double())
+    assert (found.shape, found.dtype) == (exact.shape, x.dtype)
+    error, dense_error = ((y - exact).norm() for y in (found, dense_linear(x, weight, bias)))
+    assert error <= 1.5 * dense_error
+
+
+@pytest.mark.parametrize(("format", "dtype"), FUSED, ids=str)
+@pytest.mark.parametrize(
+    ("batch", "rows", "cols"),
+    [((1,), 256, 512), ((), 70, 580), ((3, 4), 67, 331), ((20,), 9, 52), ((5,), 1, 1)],
+    ids=str,
+)
+def test_error_and_repeatability(format, dtype, batch, rows, cols, device):
+    cols += 0 if allowed(format, (cols,)) else -cols % 4
+    weight = fitted(format, normal((rows, cols), dtype)).to(device)
+    x, packed = torch.randn(*batch, cols).to(device, dtype), compress(weight, format)
+    bias = normal((rows,), dtype).to(device) if batch else None
+    found = fused(x, packed, bias)
+    assert_as_accurate_as_dense(found, x, weight, bias)
+    assert_same_bits(fused(x, packed, bias), found)
+
+
+@kernel_backends
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_program_that_walks_several_segments(format, device, monkeypatch):
+    """As for a large layer. On the CPU, a row of more than one tile."""
+    if os.environ["HF_SPARSE_BACKEND"] == "triton":
+        monkeypatch.setattr("hf_sparse.bits.on_gpu.tiles._PROGRAMS", 2)
+    cols = 4500 if os.environ["HF_SPARSE_BACKEND"] == "cpu" else 1100
+    weight, x = fitted(format, normal((18, cols))).to(device), normal((4, cols)).to(device)
+    packed = compress(weight, format)
+    assert_same_bits(packed.decompress(), weight)
+    assert_as_accurate_as_dense(fused(x, packed), x, weight)
+
+
+@kernel_backends
+@pytest.mark.parametrize(("format", "dtype"), FUSED, ids=str)
+def test_one_hot_inputs_return_each_weight_exactly(format, dtype, device, monkeypatch):
+    """Escapes, zeros and the extremes of the range included, and without decoding to memory."""
+    weight = normal((260, 300), dtype)
+    weight[::37, ::10] = any_bits((8, 30), dtype).nan_to_num(0, 0, 0)
+    weight[weight.abs() < 1e-37], weight[5] = 0, 0  # Tensor cores may flush bf16's subnormals.
+    weight = fitted(format, weight).to(device)
+    packed = compress(weight, format)
+    assert len(packed.payloads.get("escapes", range(99))) > 64
+    monkeypatch.delattr(CompressedTensor, "decompress")
+    one_hot = torch.eye(300, dtype=dtype, device=device)[::10]
+    assert torch.equal(
+        torch.cat([fused(half, packed) for half in one_hot.chunk(2)]), weight.T[::10]
+    )
+
+
+@kernel_backends
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_nan_stays_in_its_own_row(format, device):
+    weight = fitted(format, normal((21, 36)))
+    weight[1::2] = torch.where(weight[1::2] != 0, float("nan"), 0)
+    x = torch.ones(2, 36, dtype=torch.bfloat16)
+    found = fused(x.to(device), compress(weight.to(device), format))
+    assert found.isnan().tolist() == [[row % 2 == 1 for row in range(21)]] * 2
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_cpu_bits_depend_on_neither_threads_nor_the_rest_of_the_batch(format):
+    packed, x = compress(fitted(format, normal((100, 500))), format), normal((8, 500))
+    together, threads = fused(x, packed), torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        assert_same_bits(torch.stack([fused(row, packed) for row in x]), together)
+    finally:
+        torch.set_num_threads(threads)
+
+
+def test_the_portable_cpu_path_needs_no_vector_extension():
+    script = """
+from tests.test_fused import *
+for format, dtype in FUSED[1:]:
+    weight, x = fitted(format, normal((9, 200), dtype)), normal((3, 200), dtype)
+    packed = compress(weight, format)
+    assert_same_bits(packed.decompress(), weight)
+    assert_as_accurate_as_dense(fused(x, packed), x, weight)
+every = torch.arange(-32768, 32768).short().view(torch.float16)[:, None]
+found = fused(torch.ones(1, dtype=torch.float16), compress(every, "bitmask"))
+torch.testing.assert_close(found, every[:, 0], rtol=0, atol=0, equal_nan=True)
+"""
+    env = {**os.environ, "NUMBA_CPU_NAME": "generic", "OMP_NUM_THREADS": "1"}
+    result = run_python("-c", script, env=env)
+    assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize("native_matmul", [False, True])
+def test_a_large_batch_decodes_once_instead(native_matmul, device, monkeypatch):
+    monkeypatch.setattr(routes, "_cpu_multiplies", lambda dtype: native_matmul)
+    monkeypatch.setattr("hf_sparse.bits.views._CHUNK_ELEMENTS", 500)
+    monkeypatch.delattr(routes.ops, "multiply")
+    weight, x, bias = (normal(shape).to(device) for shape in ((20, 48), (2, 200, 48), (20,)))
+    assert_as_accurate_as_dense(fused(x, compress(weight, "fixed12"), bias), x, weight, bias)
+
+
+def test_odd_inputs_behave_as_in_torch(device):
+    weight = normal((20, 48)).to(device)
+    packed, strided = compress(weight, "fixed12"), normal((48, 3)).to(device).T
+    bias = normal((40,)).to(device)[::2]
+    assert_as_accurate_as_dense(fused(strided, packed, bias), strided, weight, bias)
+    assert fused(strided[:0], packed).shape == (0, 20)
+    assert_same_bits(fused(strided, packed, bias[:1]), dense_linear(strided, weight, bias[:1]))
+    with torch.autocast(device.type, torch.float16):
+        assert_same_bits(fused(strided, packed), dense_linear(strided, weight))
+    for x, wrong_bias in ((strided[:, :40], None), (strided, bias[:7]), (strided, bias.float())):
+        with pytest.raises(RuntimeError):
+            fused(x, packed, wrong_bias)
+
+
+@kernel_backends
+@pytest.mark.parametrize("format", FORMATS)
+def test_multiply_passes_opcheck(format, device):
+    packed = compress(fitted(format, normal((4, 16))).to(device), format)
+    args = (packed.ordered_payloads(), format, normal((2, 16)).to(device), None, 4)
+    results = torch.library.opcheck(torch.ops.hf_sparse.multiply.default, args)
+    assert set(results.values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_layers_run_fused_and_have_the_dense_gradients(kind):
+    dense, layer = twins(kind, "fixed12", matmul="fused")
+    x, grad = normal((2, 3, 48)).requires_grad_(), normal((2, 3, 20))
+    assert_same_bits(layer(x), fused(x, layer.compressed, layer.bias))
+    assert_same_bits(*(torch.autograd.grad(module(x), x, grad)[0] for module in (layer, dense)))
+    with pytest.warns(SparseWarning, match="bfloat16 weights as float32, so layers now run exact"):
+        layer.to(torch.float32)
+    assert_same_bits(layer(x.float()), dense.float()(x.float()))
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("architecture", ["llama", "gpt2"])
+def test_a_model_runs_fused_and_decodes_no_weight(architecture, format, checkpoint, monkeypatch):
+    settings = {"format": format, "prune": PRUNING[format]}
+    expected = outputs(load_compressed(checkpoint(architecture), **settings))
+    model = load_compressed(checkpoint(architecture), matmul="fused", **settings)
+    monkeypatch.delattr(CompressedTensor, "decompress")
+    torch.testing.assert_close(outputs(model), expected, rtol=0, atol=0.01)
+
+
+def test_layers_without_a_kernel_run_exact_with_one_warning_and_a_note(checkpoint):
+    folder = checkpoint("llama", torch.float32)
+    with pytest.warns(SparseWarning, match="14 layers run exact: bitmask has no fused") as told:
+        model = load_compressed(folder, prune=0.5, matmul="fused")
+        found = outputs(model)
+    assert len([warning for warning in told if warning.category is SparseWarning]) == 1
+    assert all("runs exact" in layer.note for layer in report(model).compressed_layers)
+    assert_same_bits(found, outputs(load_compressed(folder, prune=0.5)))
+    with pytest.warns(SparseWarning, match="dense has no fused kernel"):
+        fused(torch.ones(2), compress(torch.ones(2, 2)))
+
+
+def test_auto_considers_only_formats_with_a_fused_kernel(checkpoint, monkeypatch):
+    monkeypatch.setattr(FORMATS["huffman"], "fused_dtypes", ())
+    assert set(formats(hf_sparse.load(checkpoint(), matmul="fused")).values()) == {"fixed12"}
+    assert set(formats(load_compressed(checkpoint())).values()) == {"huffman"}
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("matmul", ["exact", "fused"])
+@pytest.mark.parametrize("format", FORMATS)
+def test_on_a_card_a_cuda_graph_replays_the_product(format, matmul):
+    packed = compress(fitted(format, normal((512, 1024))).cuda(), format)
+    x, graph = normal((4, 1024)).cuda(), torch.cuda.CUDAGraph()
+    hf_sparse.linear(x, packed, matmul=matmul)
+    with torch.cuda.graph(graph):
+        result = hf_sparse.linear(x, packed, matmul=matmul)
+    x.normal_()
+    graph.replay()
+    assert_same_bits(result, hf_sparse.linear(x, packed, matmul=matmul))
