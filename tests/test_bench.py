@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 
+from hf_sparse import BackendError
 from hf_sparse.bench import models, timing
 from hf_sparse.bench.layers import LayerBench
 from hf_sparse.cli.main import main
@@ -30,7 +31,7 @@ def test_layers_and_a_given_model(checkpoint, tmp_path, capsys):
     assert last["speed"] == dense["seconds"] / last["seconds"]
     peaks = {(row["format"], row["matmul"]): row["peak_bytes"] for row in results["generate"]}
     assert peaks["2:4", "fused"] < peaks["2:4", "exact"] < peaks["dense", "exact"]
-    assert f"{last['speed']:.2f}x\n\nGenerating with" in capsys.readouterr().out
+    assert f"{last['speed']:.2f}x\nFor a large batch" in capsys.readouterr().out
 
 
 def test_a_random_model_by_default(tmp_path, monkeypatch):
@@ -76,3 +77,17 @@ def test_bad_flags(flags, capsys):
     with pytest.raises(SystemExit, match="2"):
         main(["bench", *flags])
     assert flags[1] in capsys.readouterr().err
+
+
+def test_a_wrong_kernel_is_not_timed(monkeypatch):
+    monkeypatch.setattr("hf_sparse.formats.ops.multiply", lambda *args: torch.zeros(3, 64))
+    with pytest.raises(BackendError, match="huffman kernels give wrong results"):
+        LayerBench((64, 256), ["huffman"], CPU, working_set=1, seconds=0)
+
+
+def test_a_bad_shape_fails_first_and_a_bad_model_keeps_the_layers(checkpoint, tmp_path, capsys):
+    command = ["bench", *QUICK, "--output", str(tmp_path), "--formats", "2:4", "--batches", "1"]
+    assert main([*command, "--shapes", "512x256", "64x30"]) == 1
+    assert "multiple of 4" in capsys.readouterr().err and not any(tmp_path.iterdir())
+    assert main(["bench", str(checkpoint("bert")), *command[1:], "--shapes", "512x256"]) == 1
+    assert len(json.loads((tmp_path / "bench.json").read_text())["matmul"]) == 3

@@ -5,6 +5,7 @@ import os
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.nn.functional import linear as dense_linear
 
 import hf_sparse
@@ -197,3 +198,20 @@ def test_on_a_card_a_cuda_graph_replays_the_product(format, matmul):
     x.normal_()
     graph.replay()
     assert_same_bits(result, hf_sparse.linear(x, packed, matmul=matmul))
+
+
+def test_forward_mode_gradients_are_kept():
+    weight, x, tangent = normal((20, 48)), normal((2, 48)), normal((2, 48))
+    with forward_ad.dual_level():
+        found = fused(forward_ad.make_dual(x, tangent), compress(weight, "fixed12"))
+        assert_same_bits(forward_ad.unpack_dual(found).tangent, dense_linear(tangent, weight))
+
+
+@pytest.mark.parametrize(("capability", "refused"), [((7, 5), True), ((8, 0), False)])
+def test_cards_before_ampere_run_exact(capability, refused, monkeypatch):
+    monkeypatch.setattr(torch.version, "hip", None)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    monkeypatch.setattr(CompressedTensor, "device", torch.device("cuda"))
+    reason = routes.why_not_fused(compress(normal((4, 4)), "fixed12"), torch.bfloat16)
+    assert ("8.0 or later" in (reason or "")) == refused

@@ -45,7 +45,8 @@ def _matmul_table(rows: list[Row]) -> str:
         pairs = zip(others[::2], others[1::2], strict=True)
         speeds = (f"{exact['speed']:.2f}x / {fused['speed']:.2f}x" for exact, fused in pairs)
         cells.append([_shape(dense), str(dense["batch"]), f"{dense['seconds'] * 1e3:.3f}", *speeds])
-    return "Matmul: speed against dense, exact / fused\n" + table(cells)
+    note = "For a large batch, fused decodes once and calls torch's fastest matmul."
+    return f"Matmul: speed against dense, exact / fused\n{table(cells)}\n{note}"
 
 
 def _generate_table(model: str, rows: list[Row]) -> str:

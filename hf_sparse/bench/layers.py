@@ -11,6 +11,7 @@ from hf_sparse.bench.timing import Call, median_seconds
 from hf_sparse.bench.weights import normal_weight, pruned_for
 from hf_sparse.bits.on_cpu.pages import prefer_huge_pages
 from hf_sparse.bits.views import ceil_div
+from hf_sparse.errors import BackendError
 from hf_sparse.formats import DENSE, CompressedTensor, compress
 from hf_sparse.nn.functional import EXACT, FUSED, linear
 
@@ -36,7 +37,7 @@ class LayerBench:
         self.dense = [weight.clone() for _ in copies]
         self.packed: dict[str, list[CompressedTensor]] = {}
         for format in formats:
-            packed = compress(pruned_for(format, weight), format)
+            packed = _checked(format, pruned_for(format, weight))
             self.packed[format] = [_clone(packed) for _ in copies]
 
     def decoding(self) -> list[Row]:
@@ -59,8 +60,8 @@ class LayerBench:
 
     def multiplying(self, batch: int) -> list[Row]:
         x = (normal_weight(batch, self.dense[0].shape[1]) * 50).to(self._device)
-        # A large batch is bound by arithmetic, not by memory, so fewer copies will do.
-        used = slice(ceil_div(len(self.dense), ceil_div(batch, 16)))
+        # On a CPU a large batch is slow, and bound by arithmetic, so fewer copies will do.
+        used = slice(ceil_div(len(self.dense), ceil_div(batch, 16)) if x.is_cpu else None)
         dense = [functools.partial(torch.nn.functional.linear, x, w) for w in self.dense[used]]
         rivals: dict[tuple[str, str], Sequence[Call]] = {(DENSE, EXACT): dense}
         for name, copies in self.packed.items():
@@ -80,6 +81,19 @@ class LayerBench:
             }
             for (name, matmul), seconds in times.items()
         ]
+
+
+def _checked(format: str, weight: torch.Tensor) -> CompressedTensor:
+    """A kernel's speed means nothing if it is wrong on this device."""
+    packed, x = compress(weight, format), normal_weight(3, weight.shape[1]).to(weight.device)
+    expected = x.float() @ weight.float().T
+    error = (linear(x, packed, matmul=FUSED) - expected).norm()
+    if not (torch.equal(packed.decompress(), weight) and error <= 0.01 * expected.norm()):
+        raise BackendError(
+            f"The {format} kernels give wrong results on {weight.device}. Do not use them there, "
+            "and please report it."
+        )
+    return packed
 
 
 def _copy(weight: torch.Tensor) -> torch.Tensor:

@@ -10,6 +10,8 @@ import torch
 Key = TypeVar("Key")
 Call = Callable[[], Any]
 
+_REPLAYS = 8
+
 
 def wait_for(device: torch.device) -> None:
     if device.type == "cuda":
@@ -25,29 +27,41 @@ def median_seconds(
     rounds and about `seconds` each. On a GPU they are replayed from CUDA graphs, which leaves
     Python's time out.
     """
-    passes = {key: _prepare(calls, device) for key, calls in rivals.items()}
+    timers = {key: _timer(calls, device) for key, calls in rivals.items()}
     times: dict[Key, list[float]] = {key: [] for key in rivals}
     deadline, rounds = time.perf_counter() + seconds * len(rivals), 0
     while rounds < 3 or time.perf_counter() < deadline:
-        for key, one_pass in passes.items():
-            wait_for(device)
-            start = time.perf_counter()
-            one_pass()
-            wait_for(device)
-            times[key].append((time.perf_counter() - start) / len(rivals[key]))
+        for key, seconds_for_pass in timers.items():
+            times[key].append(seconds_for_pass() / len(rivals[key]))
         rounds += 1
     return {key: statistics.median(samples) for key, samples in times.items()}
 
 
-def _prepare(calls: Sequence[Call], device: torch.device) -> Call:
-    def one_pass() -> None:
+def _timer(calls: Sequence[Call], device: torch.device) -> Callable[[], float]:
+    """A function that times one pass over `calls`."""
+
+    def by_clock() -> float:
+        start = time.perf_counter()
         for call in calls:
             call()
+        return time.perf_counter() - start
 
     calls[0]()  # Compiles the kernels.
     if device.type != "cuda":
-        return one_pass
+        return by_clock
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.device(device), torch.cuda.graph(graph):
-        one_pass()
-    return graph.replay
+        by_clock()
+
+    def by_events() -> float:
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        with torch.cuda.device(device):
+            graph.replay()  # Keeps the card busy while the timed ones are queued.
+            start.record()
+            for _ in range(_REPLAYS):
+                graph.replay()
+            end.record()
+        end.synchronize()
+        return start.elapsed_time(end) / 1e3 / _REPLAYS
+
+    return by_events

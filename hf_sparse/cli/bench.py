@@ -1,6 +1,7 @@
 """`hf-sparse bench`."""
 
 import importlib.util
+import itertools
 import json
 import platform
 import re
@@ -19,7 +20,7 @@ from hf_sparse.bench.layers import LLAMA_8B_SHAPES, LayerBench, Row
 from hf_sparse.bench.models import generating, random_model
 from hf_sparse.cli.source import choose_device, open_model, read_config
 from hf_sparse.errors import SparseWarning
-from hf_sparse.formats import FORMATS
+from hf_sparse.formats import FORMATS, Spec
 from hf_sparse.integration.loading import saved_settings
 
 
@@ -29,6 +30,8 @@ def bench(args: Namespace) -> None:
         torch.set_num_threads(args.threads)
     if args.source:
         read_config(args.source, args.trust_remote_code)  # Fails now, not after the long part.
+    for shape, format in itertools.product(args.shapes or (), formats):
+        FORMATS[format].check_layout(Spec(torch.bfloat16, shape))
     output = Path(args.output)
     output.mkdir(parents=True, exist_ok=True)
 
@@ -38,10 +41,18 @@ def bench(args: Namespace) -> None:
     }
     with torch.no_grad():
         results["decode"], results["matmul"] = _layers(args, formats, device)
-        results["generate"] = [] if args.only == "layers" else _model(args, formats, device)
+        results["generate"] = []
+        try:
+            if args.only != "layers":
+                results["generate"] = _model(args, formats, device)
+        finally:  # The layers' figures are worth keeping even if the model does not fit.
+            if results["matmul"] or results["generate"]:
+                _publish(results, output, args.json)
 
+
+def _publish(results: dict[str, Any], output: Path, as_json: bool) -> None:
     (output / "bench.json").write_text(json.dumps(results, indent=2))
-    print(json.dumps(results, indent=2) if args.json else as_text(results))
+    print(json.dumps(results, indent=2) if as_json else as_text(results))
     if importlib.util.find_spec("matplotlib"):
         plot(results, output / "bench.png")
     else:

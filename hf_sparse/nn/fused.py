@@ -25,7 +25,16 @@ def why_not_fused(compressed: CompressedTensor, dtype: torch.dtype) -> str | Non
         return (
             f"no fused kernel takes {dtype_name(compressed.dtype)} weights as {dtype_name(dtype)}"
         )
+    if compressed.device.type == "cuda" and _is_before_ampere(compressed.device):
+        return "fused kernels need an NVIDIA card of compute capability 8.0 or later"
     return None
+
+
+@torch.compiler.assume_constant_result
+def _is_before_ampere(device: torch.device) -> bool:
+    """There Triton's `tl.dot` uses no tensor cores, and the kernels spill."""
+    is_nvidia = torch.cuda.is_available() and torch.version.hip is None
+    return is_nvidia and torch.cuda.get_device_capability(device) < (8, 0)
 
 
 def suits_fused(x: torch.Tensor, compressed: CompressedTensor, bias: torch.Tensor | None) -> bool:
@@ -37,6 +46,7 @@ def suits_fused(x: torch.Tensor, compressed: CompressedTensor, bias: torch.Tenso
         and x.shape[-1:] == (cols,)
         and x.numel() * rows > 0
         and device == compressed.device
+        and torch.autograd.forward_ad._current_level < 0  # A kernel would drop the tangent.
         and (bias is None or (bias.shape, bias.dtype, bias.device) == ((rows,), dtype, device))
         and not (torch._C._is_any_autocast_enabled() and _autocast_dtype(device, dtype) != dtype)
     )

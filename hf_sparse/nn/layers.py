@@ -89,9 +89,10 @@ class CompressedLayer(nn.Module):
             raise RuntimeError("Module.type() would cast compressed bytes. Use .to(dtype).")
         was_fused = not self.why_exact()
         self.compute_dtype = fn(probe).dtype
+        super()._apply(fn, recurse)
         if was_fused and (reason := self.why_exact()):
             warnings.warn(f"hf_sparse: {reason}, so layers now run exact.", SparseWarning, 1)
-        return super()._apply(fn, recurse)
+        return self
 
     def __repr__(self) -> str:
         outputs, inputs = self._matrix_shape

@@ -19,7 +19,7 @@ from hf_sparse.bits.on_gpu.products import add_splits, dot
 from hf_sparse.bits.segments import SEGMENT, segments_per_row
 from hf_sparse.bits.views import as_bits, ceil_div
 
-_PROGRAMS = 1024  # About eight for each of an H100's 132 multiprocessors.
+_PROGRAMS = 1024  # About eight for each of an H100's 132 multiprocessors, in turn or at once.
 _LEAST_BATCH = 8  # A tensor core's narrowest operand.
 
 Arguments = tuple[torch.Tensor | int, ...]
@@ -165,7 +165,7 @@ class TileReader(NamedTuple):
             "STEP": self.step,
             # For whole tiles the width is compiled in, which saves masks and address arithmetic.
             "COLS": cols if is_whole else 0,
-            "WIDE": height * (cols + SEGMENT) >= 1 << 31,  # Offsets within a block need 64 bits.
+            "WIDE": self.rows * (cols + SEGMENT) >= 1 << 31,  # Offsets within a block need 64 bits.
             "num_warps": THREADS.value // 32,
         }
         return blocks * splits, (rows, cols, span, splits), options

@@ -1,4 +1,4 @@
-"""The stored form of `huffman`. docs/formats/huffman.md gives the reasons for it.
+"""The stored form of `huffman`. docs/formats/bf16.md gives the reasons for it.
 
 codes    int64 [words]           the symbols' codes, row-major, first bit highest, then zeros
 table    int16 [128 or 256]      see code.py
