@@ -60,7 +60,8 @@ def count_format(format: str, weight: torch.Tensor, batch: int | None = None) ->
     weight = pruned_for(format, weight)
     packed = hf_sparse.compress(weight, format)
     reader = importlib.import_module(f"{FORMATS[format].package}.gpu").READER
-    sizes = weight.numel(), packed.nbytes, reader.rows * reader.step // THREADS.value
+    height = reader.plan(*weight.shape)[2]["ROWS"]
+    sizes = weight.numel(), packed.nbytes, height * reader.step // THREADS.value
     if batch is None:
         return count(f"{format} decode", packed.decompress, weight, *sizes)
     x = normal_weight(batch, weight.shape[1]) * 50

@@ -133,7 +133,7 @@ class TileReader(NamedTuple):
     step: int
 
     def decode(self, payloads: Arguments, escapes: Arguments, out: torch.Tensor) -> None:
-        programs, sizes, options = self._plan(*out.shape)
+        programs, sizes, options = self.plan(*out.shape)
         launch(_decode_kernel, programs, as_bits(out), payloads, escapes, *sizes, **options)
 
     def multiply(
@@ -145,13 +145,14 @@ class TileReader(NamedTuple):
         rows: int,
     ) -> torch.Tensor:
         batch = x.numel() // x.shape[-1]
-        programs, sizes, options = self._plan(rows, x.shape[-1])
+        programs, sizes, options = self.plan(rows, x.shape[-1])
         options["BATCH"] = max(_LEAST_BATCH, triton.next_power_of_2(batch))
         sums = x.new_empty((sizes[-1], *x.shape[:-1], rows), dtype=torch.float32)
         launch(_multiply_kernel, programs, x, sums, payloads, escapes, batch, *sizes, **options)
         return add_splits(sums, bias, x.dtype)
 
-    def _plan(self, rows: int, cols: int) -> tuple[int, tuple[int, ...], dict[str, Any]]:
+    def plan(self, rows: int, cols: int) -> tuple[int, tuple[int, ...], dict[str, Any]]:
+        """The number of programs, and the kernels' sizes and constants, for this shape."""
         # Ragged tiles take an address for each row, and unaligned ones for each weight.
         is_whole = rows % self.rows == 0 and cols % self.step == 0
         height = self.rows if is_whole else self.ragged_rows if cols % 16 == 0 else self.rows // 4
