@@ -194,7 +194,7 @@ def test_casting_copying_and_restoring(kind):
     for part, payload in layer.compressed.payloads.items():
         assert_same_bits(payload, before[part])
 
-    restore_layer(layer, layer.compute_dtype)
+    restore_layer(layer)
     assert type(layer) is type(dense) and vars(layer).keys() == vars(dense).keys()
     assert list(layer.state_dict()) == list(dense.state_dict())
     assert_same_bits(layer.weight, dense.weight)

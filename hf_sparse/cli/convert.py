@@ -21,7 +21,7 @@ from hf_sparse.errors import CheckpointError, FormatError, SparseWarning
 from hf_sparse.integration.config import SparseConfig
 from hf_sparse.integration.loading import saved_settings
 from hf_sparse.integration.report import report
-from hf_sparse.nn.layers import CompressedLayer, restore_layer
+from hf_sparse.nn.layers import compressed_layers, restore_layer
 
 
 def compress(args: Namespace) -> None:
@@ -53,9 +53,8 @@ def decompress(args: Namespace) -> None:
     require_compressed(args.source, args.trust_remote_code)
     companions = companion_folder(args.source)
     model = open_model(args.source, args.trust_remote_code)
-    layers = [module for module in model.modules() if isinstance(module, CompressedLayer)]
-    for layer in tqdm(layers, desc="Decompressing"):
-        restore_layer(layer, layer.compute_dtype)
+    for layer in tqdm(compressed_layers(model).values(), desc="Decompressing"):
+        restore_layer(layer)
     _write(model.dequantize(), companions, args)
 
 

@@ -19,8 +19,7 @@ from hf_sparse.cli.source import (
 from hf_sparse.errors import CheckpointError, FormatError
 from hf_sparse.formats import FORMATS, compress
 from hf_sparse.integration.loading import saved_settings
-from hf_sparse.integration.selection import linear_layers
-from hf_sparse.nn.layers import PAYLOAD_PREFIX, CompressedLayer
+from hf_sparse.nn.layers import CompressedLayer, compressed_layers, payload_name
 
 
 def verify(args: Namespace) -> None:
@@ -28,7 +27,7 @@ def verify(args: Namespace) -> None:
     if args.against and saved_settings(read_config(args.against, args.trust_remote_code)):
         raise CheckpointError(f"{args.against} is compressed. Give --against the dense model.")
     model = open_model(args.source, args.trust_remote_code)
-    layers = {n: m for n, m in linear_layers(model).items() if isinstance(m, CompressedLayer)}
+    layers = compressed_layers(model)
     checking = tqdm(layers.items(), desc="Decoding")
     faults = {name: "its payloads disagree" for name, layer in checking if not _is_sound(layer)}
     unused: list[str] = []
@@ -75,7 +74,7 @@ def _differences(
     tensors = {**model.state_dict(), **{name: layer.weight for name, layer in layers.items()}}
     for name, layer in layers.items():
         for part in layer.compressed.payloads:
-            del tensors[name.removesuffix("weight") + PAYLOAD_PREFIX + part]
+            del tensors[payload_name(name, part)]
     for name in tqdm(sorted({*tensors, *dense}), desc="Comparing"):
         if name not in tensors or name not in dense:
             yield name, "only one of the models has it"

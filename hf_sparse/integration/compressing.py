@@ -18,7 +18,7 @@ from hf_sparse.integration.selection import (
     why_dense,
 )
 from hf_sparse.nn.functional import FUSED
-from hf_sparse.nn.layers import PAYLOAD_PREFIX, CompressedLayer, compress_layer, is_transposed
+from hf_sparse.nn.layers import compress_layer, compressed_layers, is_transposed, payload_name
 from hf_sparse.pruning.magnitude import prune_by_magnitude, why_unprunable
 
 
@@ -97,8 +97,7 @@ class CompressWeights(ConversionOps):
         note_dense(target.layer, None)
         # Transformers places the payloads itself, on a device or on disk.
         compress_layer(target.layer, compressed.to("meta"), weight.dtype, self._matmul)
-        prefix = name.removesuffix("weight") + PAYLOAD_PREFIX
-        return {prefix + part: payload for part, payload in compressed.payloads.items()}
+        return {payload_name(name, part): payload for part, payload in compressed.payloads.items()}
 
     def _prune(self, name: str, matrix: torch.Tensor, target: Target) -> torch.Tensor:
         if target.prune is None:
@@ -113,9 +112,8 @@ class CompressWeights(ConversionOps):
             raise self._error
         if self._unpruned:
             warn(f"{len(self._unpruned)} layers were not pruned, first {self._unpruned[0]}.")
-        layers = linear_layers(model).values()
-        if not any(isinstance(layer, CompressedLayer) for layer in layers):
-            reasons = Counter(map(why_dense, layers)).most_common()
+        if not compressed_layers(model):
+            reasons = Counter(map(why_dense, linear_layers(model).values())).most_common()
             told = "; ".join(f"{count} of its layers: {reason}" for reason, count in reasons)
             warn(f"nothing was compressed. {told or 'The model has no Linear or Conv1D layers'}.")
 

@@ -24,7 +24,7 @@ from hf_sparse.integration.saving import (
     without_converters,
 )
 from hf_sparse.integration.selection import linear_layers, note_dense, warn
-from hf_sparse.nn.layers import CompressedLayer, restore_layer
+from hf_sparse.nn.layers import compressed_layers, restore_layer
 
 
 @register_quantizer(QUANT_METHOD)
@@ -80,17 +80,18 @@ class SparseQuantizer(HfQuantizer):
         self._settle_dense_tensors(model)
         self._op, self._expected = None, {}
 
-        if _compressed_layers(model):
+        layers = compressed_layers(model).values()
+        if layers:
             model._weight_conversions = without_converters(model._weight_conversions)
             for part in _submodels(model):  # So that `model.base_model` saves properly too.
-                if part is not model and _compressed_layers(part):
+                if part is not model and compressed_layers(part):
                     part.hf_quantizer, part._weight_conversions = self, []
             model.register_state_dict_post_hook(guard_when_nested)
             model.register_load_state_dict_pre_hook(drop_guards)
         for part in _submodels(model):
             # Some models take this to mean that `.weight` is unusable, and compute another way.
             vars(part.config).pop("_is_quantized", None)
-        if reasons := [why for layer in _compressed_layers(model) if (why := layer.why_exact())]:
+        if reasons := [why for layer in layers if (why := layer.why_exact())]:
             warn(f"{len(reasons)} layers run exact: {reasons[0]}.")
         self.quantization_config.manifest = describe(model)
         return model
@@ -115,13 +116,13 @@ class SparseQuantizer(HfQuantizer):
 
     def dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
         """Restores the dense layers. With a `dtype`, then casts the whole model to it."""
-        layers = _compressed_layers(model)
+        layers = compressed_layers(model).values()
         if any(layer.compressed.device.type == "meta" for layer in layers):
             raise RuntimeError(
                 "An offloaded model cannot be dequantized. Load it without offloading first."
             )
         for layer in layers:
-            restore_layer(layer, layer.compute_dtype)
+            restore_layer(layer)
         for dense in linear_layers(model).values():
             note_dense(dense, None)
         for part in _submodels(model):
@@ -135,10 +136,6 @@ class SparseQuantizer(HfQuantizer):
     @property
     def is_trainable(self) -> bool:
         return True
-
-
-def _compressed_layers(model: torch.nn.Module) -> list[CompressedLayer]:
-    return [module for module in model.modules() if isinstance(module, CompressedLayer)]
 
 
 def _submodels(model: torch.nn.Module) -> list[Any]:

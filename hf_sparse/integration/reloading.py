@@ -19,7 +19,7 @@ from hf_sparse.integration.files import read_specs
 from hf_sparse.integration.manifest import Dense, Manifest, Stored
 from hf_sparse.integration.saving import NOTICE, without_converters
 from hf_sparse.integration.selection import linear_layers, note_dense, shared_weights
-from hf_sparse.nn.layers import PAYLOAD_PREFIX, compress_layer, is_replaceable, is_transposed
+from hf_sparse.nn.layers import compress_layer, is_replaceable, is_transposed, payload_name
 
 _REMEDY = "Copy or download the checkpoint again, or compress the original model again."
 _PARTS = sorted({part for format in FORMATS.values() for part in format.parts})
@@ -32,7 +32,7 @@ def prepare_for_checkpoint(
     specs = read_specs(files)
     layers, shared = linear_layers(model), shared_weights(model)
     renamings = without_converters(conversions)
-    possible = {_payload_name(name, part) for name in layers for part in _PARTS}
+    possible = {payload_name(name, part) for name in layers for part in _PARTS}
     known = dict.fromkeys([*model.state_dict(), *possible], True)
     in_model = _model_names(model, [*specs, *manifest], renamings, known)
     found = {in_model[key]: spec for key, spec in specs.items()}
@@ -73,10 +73,6 @@ def planned_dtype(model: Any, name: str, default: torch.dtype) -> torch.dtype:
     return default
 
 
-def _payload_name(weight_name: str, part: str) -> str:
-    return weight_name.removesuffix("weight") + PAYLOAD_PREFIX + part
-
-
 def _model_names(
     model: Any, keys: Iterable[str], renamings: list[Any], known: dict[str, bool]
 ) -> dict[str, str]:
@@ -96,7 +92,7 @@ def _prepare_layer(
     shape = torch.Size(entry.matrix.shape)
     check_shape(name, shape[::-1] if is_transposed(layer) else shape, layer.weight.shape)
     format = FORMATS[entry.format]
-    names = {part: _payload_name(name, part) for part in format.parts}
+    names = {part: payload_name(name, part) for part in format.parts}
     stored = {part: found[key] for part, key in names.items() if key in found}
     try:
         format.check_stored(entry.matrix, stored)

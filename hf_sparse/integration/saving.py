@@ -8,7 +8,7 @@ from transformers.core_model_loading import WeightConverter, revert_weight_conve
 from hf_sparse.formats import Spec
 from hf_sparse.integration.manifest import Dense, Manifest, Stored
 from hf_sparse.integration.selection import linear_layers, why_dense
-from hf_sparse.nn.layers import CompressedLayer
+from hf_sparse.nn.layers import CompressedLayer, compressed_layers
 
 # The name of a tensor that no model expects, so that stock Transformers prints it in its report.
 NOTICE = "THIS MODEL IS COMPRESSED: import hf_sparse before loading it"
@@ -24,7 +24,7 @@ def guard_tensors(model: Any) -> dict[str, torch.Tensor]:
 
     Stock Transformers would fill a missing weight with random numbers, but raises on a wrong shape.
     """
-    names = [n for n, layer in linear_layers(model).items() if isinstance(layer, CompressedLayer)]
+    names = list(compressed_layers(model))
     return {name: torch.zeros(1, dtype=torch.uint8) for name in names + [NOTICE] * bool(names)}
 
 

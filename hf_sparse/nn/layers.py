@@ -16,7 +16,7 @@ from hf_sparse.nn.functional import FUSED, differentiable
 from hf_sparse.nn.fused import fused_product, suits_fused, why_not_fused
 from hf_sparse.nn.weight import ReadOnlyWeight, refuse_write
 
-PAYLOAD_PREFIX = "weight_"
+_PAYLOAD_PREFIX = "weight_"
 
 
 class CompressedLayer(nn.Module):
@@ -42,7 +42,7 @@ class CompressedLayer(nn.Module):
 
     @property
     def compressed(self) -> CompressedTensor:
-        payloads: Any = {part: self._parameters[PAYLOAD_PREFIX + part] for part in self._parts}
+        payloads: Any = {part: self._parameters[_PAYLOAD_PREFIX + part] for part in self._parts}
         return CompressedTensor(self.format, self._matrix_shape, self._stored_dtype, payloads)
 
     @property
@@ -146,6 +146,16 @@ def _dense_weight(
     return _transpose(matrix) if transposed else matrix
 
 
+def compressed_layers(model: nn.Module) -> dict[str, CompressedLayer]:
+    """By the name of their weight."""
+    layers = ((name, m) for name, m in model.named_modules() if isinstance(m, CompressedLayer))
+    return {f"{name}.weight".lstrip("."): layer for name, layer in layers}
+
+
+def payload_name(weight_name: str, part: str) -> str:
+    return weight_name.removesuffix("weight") + _PAYLOAD_PREFIX + part
+
+
 def is_replaceable(layer: nn.Module) -> bool:
     return type(layer) in _COMPRESSED_CLASSES and "weight" in layer._parameters
 
@@ -165,14 +175,14 @@ def compress_layer(
     layer._matrix_shape, layer._stored_dtype = compressed.shape, compressed.dtype
     layer._parts = tuple(compressed.payloads)
     for part, payload in compressed.payloads.items():
-        layer.register_parameter(PAYLOAD_PREFIX + part, nn.Parameter(payload, requires_grad=False))
+        layer.register_parameter(_PAYLOAD_PREFIX + part, nn.Parameter(payload, requires_grad=False))
 
 
-def restore_layer(layer: Any, dtype: torch.dtype) -> None:
+def restore_layer(layer: Any) -> None:
     """Undoes `compress_layer`."""
-    weight = _dense_weight(layer.compressed, dtype, layer.transposed)
+    weight = _dense_weight(layer.compressed, layer.compute_dtype, layer.transposed)
     for part in layer._parts:
-        delattr(layer, PAYLOAD_PREFIX + part)
+        delattr(layer, _PAYLOAD_PREFIX + part)
     layer.__class__ = layer._dense_class
     for name in CompressedLayer.__annotations__:
         vars(layer).pop(name, None)
