@@ -2,13 +2,25 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: demo test lint
+OLDEST := .venv/oldest
+# Two processes share the cores, so threads that wait must not spin.
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
+INTEGRATION := architectures models wrong_weights settings experts fine_tuning torch_compile habits \
+	offload tensor_parallel hub serve export compressed_tensors dfloat11 cli_pruning \
+	damage streaming released
+
+.PHONY: demo test test-oldest lint
 
 demo: $(INSTALLED)
 	$(BIN)/python -m benchmarks.demo
 
 test: $(INSTALLED)
-	$(BIN)/python -m pytest
+	$(PYTEST)
+
+# The newer huggingface_hub names a pytest plugin that the older one lacks.
+test-oldest: $(OLDEST)/installed
+	PYTHONPATH=$(CURDIR)/$(OLDEST) PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
+		$(PYTEST) -p xdist $(INTEGRATION:%=tests/test_%.py)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -18,4 +30,11 @@ lint: $(INSTALLED)
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --editable ".[dev]"
+	touch $@
+
+# Laid over .venv, which spares a second copy of torch.
+$(OLDEST)/installed: $(INSTALLED)
+	rm -rf $(OLDEST)
+	$(BIN)/python -m pip install --quiet --no-warn-conflicts --target $(OLDEST) \
+		"transformers==5.17.*" "triton==3.6.*" $$($(BIN)/python -m pip freeze | grep ^numpy=)
 	touch $@

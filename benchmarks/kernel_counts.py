@@ -81,5 +81,6 @@ if __name__ == "__main__":
     weight = parse_weight(__doc__)
     print(HEADER)
     for batch in (None, 1, 16):
-        for format in FORMATS:
-            print(count_format(format, weight, batch), flush=True)
+        for name, format in FORMATS.items():
+            if format.fused_dtypes:  # The stacked formats have no kernels of their own.
+                print(count_format(name, weight, batch), flush=True)

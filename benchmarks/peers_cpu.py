@@ -16,6 +16,9 @@ import torch
 from benchmarks import dfloat11_peer
 from benchmarks.weights import DEFAULT_MODEL, linear_weights
 from hf_sparse import CompressedTensor, compress
+from hf_sparse.formats import Spec
+from hf_sparse.interop.dfloat11.unit import Geometry, Unit, encode_unit
+from hf_sparse.interop.tensors import Lazy
 
 
 class Codec(NamedTuple):
@@ -69,6 +72,20 @@ def compare(rivals: dict[str, Codec], weights: list[torch.Tensor], passes: int) 
         print(f"| {name} | {bits:.3f} | {encode:.0f} | {decode:.0f} |")
 
 
+def print_dfloat11_of_ours(block: torch.Tensor, passes: int) -> None:
+    parts = encode_unit({"block": block})
+    lazy = [Lazy(Spec(part.dtype, tuple(part.shape)), part.detach) for part in parts.values()]
+    unit = Unit("block", lazy, Geometry(), [block.numel()])
+    if not torch.equal(unit.member(0), block):
+        raise SystemExit("Our DFloat11 decoded wrongly")
+    encode, decode = (
+        block.numel() / 1e6 / min(seconds_for(step, [item]) for _ in range(passes))
+        for step, item in ((encode_unit, {"block": block}), (unit.member, 0))
+    )
+    bits = 8 * sum(part.nbytes for part in parts.values()) / block.numel()
+    print(f"| Our DFloat11 export, first 7 layers | {bits:.3f} | {encode:.0f} | {decode:.0f} |")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=DEFAULT_MODEL)
@@ -82,9 +99,10 @@ def main() -> None:
         "| Codec | Bits a weight | Encode, M weights/s | Decode, M weights/s |\n|---|---|---|---|"
     )
     compare(rivals, weights, args.passes)
+    # DFloat11 is slow, and codes a whole block's weights together: give it one block.
+    block = torch.cat([weight.flatten() for weight in weights[:7]])
+    print_dfloat11_of_ours(block, args.passes)
     if dfloat11_peer.is_installed():
-        # It is slow, and codes a whole block's weights together: give it one block.
-        block = torch.cat([weight.flatten() for weight in weights[:7]])
         start = time.perf_counter()
         encoded = dfloat11_peer.encode(block)
         speed = block.numel() / 1e6 / (time.perf_counter() - start)

@@ -3,27 +3,25 @@
 Importing this package registers the quantization method "hf_sparse" with Transformers.
 """
 
-from hf_sparse.bits import packbits, segment_packbits, unpackbits
-from hf_sparse.errors import BackendError, CheckpointError, FormatError, SparseWarning
-from hf_sparse.formats import CompressedTensor, compress
-from hf_sparse.integration import quantizer as _quantizer  # noqa: F401 (registers itself)
-from hf_sparse.integration.config import SparseConfig
-from hf_sparse.integration.loading import load
-from hf_sparse.integration.report import report
-from hf_sparse.nn.functional import linear
+import importlib
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING
 
-__all__ = [
-    "BackendError",
-    "CheckpointError",
-    "CompressedTensor",
-    "FormatError",
-    "SparseConfig",
-    "SparseWarning",
-    "compress",
-    "linear",
-    "load",
-    "packbits",
-    "report",
-    "segment_packbits",
-    "unpackbits",
-]
+
+def _load_api() -> None:
+    api = importlib.import_module("hf_sparse.api")
+    globals().update({name: getattr(api, name) for name in api.__all__}, __all__=api.__all__)
+
+
+def _is_the_command() -> bool:
+    program = (getattr(sys, "argv", None) or [""])[0]
+    if program == "-m":  # Python is still looking for the module that it was told to run.
+        return sys.orig_argv[-len(sys.argv)] == __name__
+    return Path(program).name in ("hf-sparse", "hf-sparse.exe")
+
+
+if TYPE_CHECKING:
+    from hf_sparse.api import *  # noqa: F403
+elif not _is_the_command():  # Which loads torch and Transformers only if its arguments need them.
+    _load_api()

@@ -1,10 +1,17 @@
-"""Tables and sizes for people to read."""
+"""Text for people to read, and words that they type."""
 
-from collections.abc import Sequence
+import difflib
+from collections.abc import Collection, Sequence
+
+
+def plain(text: str) -> str:
+    """A name from a file may hold line breaks, or codes that steer a terminal."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
 def table(rows: Sequence[Sequence[str]], alignment: str = "<") -> str:
     """`alignment` has "<" or ">" for the first columns. The rest go to the right."""
+    rows = [[plain(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     sides = alignment.ljust(len(widths), ">")
     template = "  ".join(f"{{:{side}{width}}}" for side, width in zip(sides, widths, strict=True))
@@ -16,3 +23,13 @@ def readable_size(nbytes: int) -> str:
         if nbytes >= size:
             return f"{nbytes / size:.1f} {unit}"
     return f"{nbytes} B"
+
+
+def one_of(word: str, known: Collection[str], kind: str) -> str:
+    """`word` in lower case if it is known. Otherwise raises, and suggests the nearest."""
+    if (wanted := word.strip().lower()) in known:
+        return wanted
+    nearest = difflib.get_close_matches(wanted, known, n=1, cutoff=0)[0]
+    raise ValueError(
+        f"There is no {kind} {word!r}. Did you mean {nearest!r}? Use one of {', '.join(known)}."
+    )

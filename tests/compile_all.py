@@ -1,5 +1,6 @@
 """Compiles every Triton kernel for the targets named, and prints what each spills."""
 
+import dataclasses
 import json
 import sys
 
@@ -8,11 +9,15 @@ import torch
 import hf_sparse
 from benchmarks.compiling import TARGETS, compiling_for, resources
 from hf_sparse.formats import FORMATS
-from tests.tensors import allowed, any_bits, fitted, normal
+from tests.tensors import FUSED_FORMATS, allowed, any_bits, fitted, normal
 
 
 def exercise(packed, batches):
     packed.decompress()
+    if len(batches) > 1:  # Rows of an embedding, and whole experts.
+        index = torch.tensor([0])
+        packed.select(index)
+        dataclasses.replace(packed, shape=torch.Size([2, 128, 256])).select(index)
     for batch in batches:
         x, bias = torch.empty(batch + 1, max(packed.shape), dtype=packed.dtype).split([batch, 1])
         hf_sparse.linear(x, packed, bias[0] if batch > 1 else None, matmul="fused")
@@ -20,7 +25,8 @@ def exercise(packed, batches):
 
 def variants():
     """Square weights in whole, ragged and unaligned tiles, each with batch sizes for products."""
-    for name, format in FORMATS.items():
+    for name in FUSED_FORMATS:  # The stacked formats have no kernels of their own.
+        format = FORMATS[name]
         yield hf_sparse.compress(fitted(name, normal((256, 256))), name), (1, 16, 32)
         yield hf_sparse.compress(fitted(name, normal((272, 272))), name), (1,)
         ragged = (259, 259) if allowed(name, (259,)) else (260, 260)

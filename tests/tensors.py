@@ -6,6 +6,7 @@ from hf_sparse.bits.views import as_bits, bits_dtype
 from hf_sparse.formats import FORMATS
 
 FORMAT_DTYPES = [(name, dtype) for name, format in FORMATS.items() for dtype in format.dtypes]
+FUSED_FORMATS = [name for name, format in FORMATS.items() if format.fused_dtypes]
 
 
 def normal(shape, dtype=torch.bfloat16):
@@ -17,11 +18,15 @@ def any_bits(shape, dtype):
     return torch.randint(limits.min, limits.max + 1, shape).to(bits_dtype(dtype)).view(dtype)
 
 
+def is_two_four(format):
+    return FORMATS[format].typical_sparsity == "2:4"
+
+
 def fitted(format, tensor, density=0.5):
     """`tensor`, with as many of its weights set to +0.0 as suits the format."""
     if FORMATS[format].keeps_negative_zero:
         return tensor
-    if format == "2:4":
+    if is_two_four(format):
         keep = (torch.rand(tensor.numel() // 4, 4).argsort(1) < 2).view(tensor.shape)
         keep &= torch.rand(tensor.shape) < 2 * density
     else:
@@ -36,7 +41,7 @@ def expected_back(format, tensor):
 
 
 def allowed(format, shape):
-    return format != "2:4" or (len(shape) > 0 and shape[-1] % 4 == 0)
+    return not is_two_four(format) or (len(shape) > 0 and shape[-1] % 4 == 0)
 
 
 def assert_same_bits(found, expected):

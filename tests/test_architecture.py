@@ -7,19 +7,23 @@ import pytest
 from tests.models import ROOT
 
 PACKAGE = ROOT / "hf_sparse"
-_BELOW_FORMATS = {"errors", "text", "backend", "bits", "patterns"}
+_BELOW_FORMATS = {"errors", "text", "limits", "backend", "bits", "patterns"}
 MAY_IMPORT = {
     "errors": set(),
     "text": set(),
+    "limits": {"errors"},
     "backend": {"errors"},
     "bits": {"errors", "backend"},
     "patterns": {"bits"},
     "pruning": _BELOW_FORMATS,
     "formats": _BELOW_FORMATS,
     "nn": _BELOW_FORMATS | {"formats"},
-    "integration": _BELOW_FORMATS | {"formats", "nn", "pruning"},
-    "bench": _BELOW_FORMATS | {"formats", "nn", "pruning", "integration"},
-    "cli": _BELOW_FORMATS | {"formats", "nn", "pruning", "integration", "bench"},
+    "interop": _BELOW_FORMATS | {"formats"},
+    "onnx": {"errors", "text"},
+    "integration": _BELOW_FORMATS | {"formats", "nn", "pruning", "interop"},
+    "bench": _BELOW_FORMATS | {"formats", "nn", "pruning", "interop", "integration"},
+    "cli": _BELOW_FORMATS | {"formats", "nn", "pruning", "interop", "integration", "bench", "onnx"},
+    "api": _BELOW_FORMATS | {"formats", "nn", "pruning", "interop", "integration"},
 }
 SOURCES = [path for path in PACKAGE.rglob("*.py") if path.parent != PACKAGE or path.name[0] != "_"]
 
@@ -38,7 +42,8 @@ def test_imports_go_downwards(layer):
     paths = [p for p in SOURCES if p.relative_to(PACKAGE).parts[0].removesuffix(".py") == layer]
     names = [name.split(".") for path in paths for name in imports(path)]
     assert paths
-    assert {name[1] for name in names if name[0] == "hf_sparse"} <= MAY_IMPORT[layer] | {layer}
+    parts = {name[1] for name in names if name[0] == "hf_sparse" and len(name) > 1}
+    assert parts <= MAY_IMPORT[layer] | {layer}
 
 
 def test_every_part_has_a_place():

@@ -11,6 +11,7 @@ from hf_sparse.bench.layers import LayerBench
 from hf_sparse.cli.main import main
 from hf_sparse.formats import FORMATS
 from tests.models import load_compressed
+from tests.tensors import FUSED_FORMATS
 
 QUICK = ["--working-set-mb", "1", "--seconds", "0", "--tokens", "2", "--runs", "1"]
 CPU = torch.device("cpu")
@@ -26,7 +27,8 @@ def test_layers_and_a_given_model(checkpoint, tmp_path, capsys):
     shapes = ["--shapes", "512x256", "256x512", "--batches", "8", "1"]
     results = run_bench(tmp_path, checkpoint(), *shapes)
     assert [row["format"] for row in results["decode"]] == ["copy", *FORMATS] * 2
-    assert len(results["matmul"]) == 2 * 2 * len(results["generate"]) == 4 * (1 + 2 * len(FORMATS))
+    variants = 1 + len(FORMATS) + len(FUSED_FORMATS)
+    assert len(results["matmul"]) == 2 * 2 * len(results["generate"]) == 4 * variants
     dense, last = results["matmul"][-len(results["generate"])], results["matmul"][-1]
     assert last["speed"] == dense["seconds"] / last["seconds"]
     peaks = {(row["format"], row["matmul"]): row["peak_bytes"] for row in results["generate"]}

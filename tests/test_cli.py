@@ -5,55 +5,13 @@ import pytest
 import torch
 import transformers as tf
 from safetensors.torch import load_file
-from tokenizers import Tokenizer, models, pre_tokenizers
 
 import hf_sparse
-from hf_sparse.cli.main import main
+from hf_sparse.formats import FORMATS
+from hf_sparse.pruning.methods import METHODS
+from tests.commands import TEMPLATE
 from tests.models import QUERY, edit_config, edit_tensors, formats, run_python
 from tests.tensors import assert_same_bits
-
-TEMPLATE = "w3 {{ messages[0].content }} w4"
-
-
-@pytest.fixture
-def run(capsys):
-    def run_command(*args, status=0):
-        capsys.readouterr()
-        try:
-            found = main([str(arg) for arg in args])
-        except SystemExit as exit:
-            found = exit.code
-        captured = capsys.readouterr()
-        assert found == status, captured.err
-        return captured
-
-    return run_command
-
-
-@pytest.fixture
-def fails(run):
-    def error_line(*args, status=1):
-        errors = run(*args, status=status).err
-        assert "Traceback" not in errors and errors.splitlines()[-1].startswith("hf-sparse: error:")
-        return errors.splitlines()[-1]
-
-    return error_line
-
-
-@pytest.fixture
-def dense(checkpoint, tmp_path):
-    folder = shutil.copytree(checkpoint(), tmp_path / "modèle dense")
-    words = Tokenizer(models.WordLevel({f"w{i}": i for i in range(96)}, unk_token="w0"))
-    words.pre_tokenizer = pre_tokenizers.Whitespace()
-    tokenizer = tf.PreTrainedTokenizerFast(tokenizer_object=words)
-    tokenizer.chat_template = {"default": TEMPLATE, "tools": "w9"}
-    tokenizer.save_pretrained(folder)
-    tf.GenerationConfig(repetition_penalty=1.5, pad_token_id=0).save_pretrained(folder)
-    (folder / "LICENSE").write_text("terms")
-    (folder / "1_Pooling").mkdir()
-    (folder / "1_Pooling/config.json").write_text("{}")
-    (folder / "pytorch_model.bin").write_text("the same weights again")
-    return folder
 
 
 @pytest.fixture
@@ -112,18 +70,10 @@ def test_verify_passes_a_sound_model(compressed, dense, run):
     assert json.loads(run("verify", compressed, "--against", dense, "--json").out)["ok"]
 
 
-@pytest.mark.parametrize("name", [f"{QUERY}.weight_raw", "model.norm.weight"])
-def test_verify_finds_one_flipped_bit(name, compressed, dense, fails):
-    edit_tensors(
-        compressed, lambda tensors: tensors[name].view(torch.uint8).view(-1)[8].bitwise_xor_(1)
-    )
-    error = fails("verify", compressed, "--against", dense)
-    assert f"1 tensors fail, first {name.removesuffix('_raw')}: 1 of" in error
-
-
-def test_verify_finds_a_wrong_index_without_the_original(compressed, fails):
-    edit_tensors(compressed, lambda tensors: tensors[f"{QUERY}.weight_offsets"][3].add_(1))
-    assert f"{QUERY}.weight: its payloads disagree" in fails("verify", compressed)
+@pytest.mark.parametrize("name", [f"{QUERY}.weight", "model.norm.weight"])
+def test_verify_finds_one_bit_that_differs_from_the_original(name, compressed, dense, fails):
+    edit_tensors(dense, lambda tensors: tensors[name].view(torch.uint8).view(-1)[8].bitwise_xor_(1))
+    assert f"1 tensors fail, first {name}: 1 of" in fails("verify", compressed, "--against", dense)
 
 
 def test_verify_lets_only_sparse_formats_drop_the_sign_of_zero(dense, run, fails, tmp_path):
@@ -188,7 +138,7 @@ def test_errors_are_one_line_with_a_remedy(dense, compressed, checkpoint, fails,
     assert "already compressed" in fails("compress", compressed, out)
     assert "not compressed" in fails("decompress", dense, out)
     assert "--prune 2:4" in fails("compress", dense, out, "--format", "2:4")
-    assert "below 1" in fails("compress", dense, out, "--prune", "half")
+    assert "below 1" in fails("compress", dense, out, "--prune", "half", status=2)
     assert "such as 5GB" in fails("compress", dense, out, "--max-shard-size", "big")
     assert "--help" in fails("compress", dense, out, "--format", "zip", status=2)
     assert "tokenizer" in fails("generate", checkpoint("gpt2"), "hello")
@@ -204,3 +154,14 @@ def test_errors_are_one_line_with_a_remedy(dense, compressed, checkpoint, fails,
 def test_exit_status_of_the_real_process(tmp_path):
     result = run_python("-m", "hf_sparse", "inspect", tmp_path)
     assert (result.returncode, result.stdout, len(result.stderr.splitlines())) == (1, "", 1)
+
+
+@pytest.mark.parametrize("command", [["--help"], ["prune", "--help"], ["onnx", "check", "none"]])
+def test_help_and_onnx_start_without_torch(command):
+    imports = run_python("-X", "importtime", "-m", "hf_sparse", *command).stderr
+    assert " hf_sparse.cli.arguments\n" in imports and " torch\n" not in imports
+
+
+def test_help_names_every_format_and_method(run):
+    shown = run("prune", "--help").out.replace(",", " ").split()
+    assert {*FORMATS, *METHODS} <= set(shown)

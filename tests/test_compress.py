@@ -10,10 +10,13 @@ from tests.tensors import any_bits, assert_same_bits, fitted, normal
 SHAPE = (128, 256)
 CASES = {
     "dense bf16": (lambda: normal(SHAPE), "huffman"),
-    "a tenth zeros": (lambda: fitted("bitmask", normal(SHAPE), 0.9), "huffman"),
-    "half zeros": (lambda: fitted("bitmask", normal(SHAPE)), "bitmask"),
-    "2:4": (lambda: fitted("2:4", normal(SHAPE)), "2:4"),
-    "2:4 and sparser": (lambda: fitted("2:4", normal(SHAPE), 0.2), "bitmask"),
+    "an eighth zeros": (lambda: fitted("bitmask", normal(SHAPE), 0.88), "bitmask+huffman"),
+    "a twentieth zeros": (lambda: fitted("bitmask", normal(SHAPE), 0.95), "huffman"),
+    "half zeros": (lambda: fitted("bitmask", normal(SHAPE)), "bitmask+huffman"),
+    "half zeros, fp16": (lambda: fitted("bitmask", normal(SHAPE, torch.float16)), "bitmask"),
+    "2:4": (lambda: fitted("2:4", normal(SHAPE)), "2:4+huffman"),
+    "2:4 and sparser": (lambda: fitted("2:4", normal(SHAPE), 0.2), "bitmask+huffman"),
+    "2:4 and small": (lambda: fitted("2:4", normal((8, 32))), "2:4"),
     "2:4 fp32": (lambda: fitted("2:4", normal(SHAPE, torch.float32)), "2:4"),
     "dense fp16": (lambda: normal(SHAPE, torch.float16), "dense"),
     "noise": (lambda: any_bits(SHAPE, torch.bfloat16), "dense"),

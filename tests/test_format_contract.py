@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from hf_sparse import FormatError, compress
-from hf_sparse.bits.views import as_bits, matrix_shape
+from hf_sparse.bits.views import as_bits, count_nonzero, matrix_shape
 from hf_sparse.formats import FORMATS, Spec
 from tests.tensors import (
     FORMAT_DTYPES,
@@ -15,6 +15,7 @@ from tests.tensors import (
     assert_same_bits,
     expected_back,
     fitted,
+    is_two_four,
     normal,
 )
 
@@ -28,8 +29,9 @@ def round_trip(format, tensor, device):
     assert {payload.device.type for payload in packed.payloads.values()} == {device.type}
     assert not any(payload.is_floating_point() for payload in packed.payloads.values())
     stored = {part: Spec(p.dtype, tuple(p.shape)) for part, p in packed.payloads.items()}
-    FORMATS[format].check_stored(Spec(tensor.dtype, matrix_shape(tensor.shape)), stored)
-    assert packed.nbytes >= FORMATS[format].least_nbytes(tensor.reshape(matrix_shape(tensor.shape)))
+    matrix = Spec(tensor.dtype, matrix_shape(tensor.shape))
+    FORMATS[format].check_stored(matrix, stored)
+    assert packed.nbytes >= FORMATS[format].least_nbytes(matrix, count_nonzero(tensor))
 
     back = packed.decompress()
     assert back.is_contiguous() and back.device.type == device.type
@@ -55,7 +57,7 @@ def test_any_bits_of_any_dtype(format, dtype, device):
 def test_all_65536_bf16_patterns(format, device):
     patterns = torch.arange(-32768, 32768).to(torch.int16)
     tensor = patterns.view(-1, 256)
-    if format == "2:4":
+    if is_two_four(format):
         tensor = torch.stack([tensor, torch.zeros_like(tensor)], -1).view(-1, 256)
     round_trip(format, tensor.view(torch.bfloat16), device)
 
@@ -84,7 +86,7 @@ def test_random_tensors_encode_as_the_reference_does(format, seed, device, monke
     chooser = random.Random(seed)
     torch.manual_seed(seed)
     rows, cols = chooser.randint(1, 150), chooser.randint(1, 600)
-    cols += -cols % 4 if format == "2:4" else 0
+    cols += -cols % 4 if is_two_four(format) else 0
     scales = 2.0 ** (torch.randn(rows, 1) * chooser.choice([0, 2, 20]))
     tensor = fitted(format, (torch.randn(rows, cols) * scales).bfloat16(), chooser.random())
     packed = round_trip(format, tensor, device)
@@ -136,3 +138,61 @@ def test_bytes_do_not_depend_on_the_thread_count(format):
 def test_chunked_encoding_joins_up(format, device, monkeypatch):
     monkeypatch.setattr("hf_sparse.bits.views._CHUNK_ELEMENTS", 100)
     round_trip(format, fitted(format, normal((23, 28))), device)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("shape", [(70, 12), (40, 300), (5, 19, 276), (3, 128, 256)], ids=str)
+def test_selected_rows_or_matrices(format, shape, device):
+    tensor = normal(shape)
+    tensor.view(-1)[::97] = 1e30  # Escapes.
+    tensor[1] = 0
+    tensor = fitted(format, tensor)
+    packed = compress(tensor.to(device), format)
+    index = torch.tensor([len(tensor) - 1, -1, 1, 0, len(tensor), 2, 0], device=device)
+    found, wanted = packed.select(index), [0, 2, 3, 5, 6]
+    assert_same_bits(found[wanted], tensor[index.cpu()[wanted]])
+    assert packed.select(index[:0]).shape == (0, *shape[1:])
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize(
+    "backend", ["cpu", pytest.param("triton", marks=pytest.mark.gpu)], indirect=True
+)
+def test_selecting_writes_nothing_else(format, device, monkeypatch):
+    """Not the skipped entry, and in a stacked format not most of the kept values."""
+    packed, outs = compress(fitted(format, normal((20, 8, 256))).to(device), format), []
+
+    def marking(allocate):
+        def marked(*args, **kwargs):
+            out = allocate(*args, **kwargs)
+            if out.dtype == torch.bfloat16 and out.numel():
+                outs.append(out.fill_(7))
+            return out
+
+        return marked
+
+    with monkeypatch.context() as patch:
+        patch.setattr(torch, "empty", marking(torch.empty))
+        patch.setattr(torch.Tensor, "new_empty", marking(torch.Tensor.new_empty))
+        found = packed.select(torch.tensor([-1, 9], device=device))
+    assert (found[0] == 7).all() and (found[1] != 7).all()
+    assert len(outs) == len(format.split("+"))
+    assert all((kept == 7).float().mean() > 0.7 for kept in outs[1:])
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_select_passes_opcheck(format, device):
+    packed = compress(fitted(format, normal((4, 16))).to(device), format)
+    index = torch.tensor([3, 0], device=device)
+    args = (packed.ordered_payloads(), format, packed.shape, packed.dtype, index)
+    results = torch.library.opcheck(torch.ops.hf_sparse.select.default, args)
+    assert set(results.values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("shape", [(8, 16), (64, 64), (4096, 12), (512, 1024)], ids=str)
+def test_the_size_planned_for_is_enough(format, shape):
+    tensor = fitted(format, normal(shape))
+    ample = FORMATS[format].ample_nbytes(Spec(tensor.dtype, shape), count_nonzero(tensor))
+    assert compress(tensor, format).nbytes <= ample
+    assert ample < 1.1 * compress(tensor, format).nbytes or shape != (512, 1024)

@@ -10,10 +10,11 @@ from torch.nn.functional import linear as dense_linear
 
 import hf_sparse
 from hf_sparse import SparseWarning, compress, report
+from hf_sparse.bench.weights import matmuls_of
 from hf_sparse.formats import FORMATS, CompressedTensor
 from hf_sparse.nn import fused as routes
 from tests.models import PRUNING, formats, load_compressed, outputs, run_python
-from tests.tensors import allowed, any_bits, assert_same_bits, fitted, normal
+from tests.tensors import FUSED_FORMATS, allowed, any_bits, assert_same_bits, fitted, normal
 from tests.test_layers import KINDS, twins
 
 fused = functools.partial(hf_sparse.linear, matmul="fused")
@@ -47,7 +48,7 @@ def test_error_and_repeatability(format, dtype, batch, rows, cols, device):
 
 
 @kernel_backends
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", FUSED_FORMATS)
 def test_a_program_that_walks_several_segments(format, device, monkeypatch):
     """As for a large layer. On the CPU, a row of more than one tile."""
     if os.environ["HF_SPARSE_BACKEND"] == "triton":
@@ -77,7 +78,7 @@ def test_one_hot_inputs_return_each_weight_exactly(format, dtype, device, monkey
 
 
 @kernel_backends
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", FUSED_FORMATS)
 def test_a_nan_stays_in_its_own_row(format, device):
     weight = fitted(format, normal((21, 36)))
     weight[1::2] = torch.where(weight[1::2] != 0, float("nan"), 0)
@@ -86,7 +87,7 @@ def test_a_nan_stays_in_its_own_row(format, device):
     assert found.isnan().tolist() == [[row % 2 == 1 for row in range(21)]] * 2
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", FUSED_FORMATS)
 def test_cpu_bits_depend_on_neither_threads_nor_the_rest_of_the_batch(format):
     packed, x = compress(fitted(format, normal((100, 500))), format), normal((8, 500))
     together, threads = fused(x, packed), torch.get_num_threads()
@@ -138,7 +139,7 @@ def test_odd_inputs_behave_as_in_torch(device):
 
 
 @kernel_backends
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", FUSED_FORMATS)
 def test_multiply_passes_opcheck(format, device):
     packed = compress(fitted(format, normal((4, 16))).to(device), format)
     args = (packed.ordered_payloads(), format, normal((2, 16)).to(device), None, 4)
@@ -157,7 +158,7 @@ def test_layers_run_fused_and_have_the_dense_gradients(kind):
     assert_same_bits(layer(x.float()), dense.float()(x.float()))
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", FUSED_FORMATS)
 @pytest.mark.parametrize("architecture", ["llama", "gpt2"])
 def test_a_model_runs_fused_and_decodes_no_weight(architecture, format, checkpoint, monkeypatch):
     settings = {"format": format, "prune": PRUNING[format]}
@@ -180,6 +181,10 @@ def test_layers_without_a_kernel_run_exact_with_one_warning_and_a_note(checkpoin
 
 
 def test_auto_considers_only_formats_with_a_fused_kernel(checkpoint, monkeypatch):
+    pruned = load_compressed(checkpoint(), prune="2:4", matmul="fused")
+    assert set(formats(pruned).values()) == {"2:4"}
+    with pytest.warns(SparseWarning, match=r"14 layers run exact: 2:4\+huffman has no fused"):
+        load_compressed(checkpoint(), format="2:4+huffman", prune="2:4", matmul="fused")
     monkeypatch.setattr(FORMATS["huffman"], "fused_dtypes", ())
     assert set(formats(hf_sparse.load(checkpoint(), matmul="fused")).values()) == {"fixed12"}
     assert set(formats(load_compressed(checkpoint())).values()) == {"huffman"}
@@ -187,8 +192,7 @@ def test_auto_considers_only_formats_with_a_fused_kernel(checkpoint, monkeypatch
 
 @pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("matmul", ["exact", "fused"])
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize(("format", "matmul"), [(f, m) for f in FORMATS for m in matmuls_of(f)])
 def test_on_a_card_a_cuda_graph_replays_the_product(format, matmul):
     packed = compress(fitted(format, normal((512, 1024))).cuda(), format)
     x, graph = normal((4, 1024)).cuda(), torch.cuda.CUDAGraph()

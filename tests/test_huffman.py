@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from hf_sparse import FormatError, compress
+from hf_sparse.bits.prefix_codes import limited_lengths
 from hf_sparse.bits.segments import segment_starts
 from hf_sparse.formats.huffman import code
 from hf_sparse.formats.huffman.layout import PER_TILE
@@ -27,10 +28,10 @@ def test_lengths_are_optimal_among_all_codes_within_the_limit(seed):
     for limit in (3, 4):
         choices = itertools.product(range(1, limit + 1), repeat=len(counts))
         best = min(counts @ c for c in choices if sum(2.0**-length for length in c) <= 1)
-        lengths = code.limited_lengths(counts, limit)
+        lengths = limited_lengths(counts, limit)
         assert counts @ lengths == best and lengths.max() <= limit
         assert (2.0**-lengths).sum() == 1
-    assert counts @ code.limited_lengths(counts, 8) == unlimited_cost(counts.tolist())
+    assert counts @ limited_lengths(counts, 8) == unlimited_cost(counts.tolist())
 
 
 def test_stored_bytes_of_a_worked_example():

@@ -13,7 +13,7 @@ from transformers.pytorch_utils import Conv1D
 
 import hf_sparse
 from hf_sparse.formats import FORMATS, CompressedTensor
-from hf_sparse.nn.layers import compress_layer, restore_layer
+from hf_sparse.nn.slots import Slot
 from tests.tensors import assert_same_bits, fitted, normal
 
 KINDS = ["linear", "linear without bias", "conv1d"]
@@ -28,7 +28,7 @@ def twins(kind="linear", format="huffman", device="cpu", matmul="exact"):
     if dense.bias is not None:
         dense.bias.data = normal((20,))
     layer = copy.deepcopy(dense.to(device))
-    compress_layer(layer, hf_sparse.compress(matrix.to(device), format), torch.bfloat16, matmul)
+    Slot(layer).compress(hf_sparse.compress(matrix.to(device), format), torch.bfloat16, matmul)
     return dense, layer
 
 
@@ -89,15 +89,19 @@ def test_forward_runs_on_fake_tensors_so_it_never_reads_a_value(kind, format, ma
 def test_triton_launchers_read_no_value(format, device, monkeypatch):
     """The op's fake stands in for them above. Meta tensors have no values to wait for."""
     packed = hf_sparse.compress(fitted(format, normal((20, 52))).to(device), format).to("meta")
-    module = hf_sparse.backend.kernels(FORMATS[format].package, torch.device("cpu"))
+    module = hf_sparse.backend.kernels
+    monkeypatch.setattr("hf_sparse.formats.base.kernels", lambda name, _: module(name, device))
     launches = []
     for user in ("tiles", "products"):
         launch = f"hf_sparse.bits.on_gpu.{user}.launch"
         monkeypatch.setattr(launch, lambda *args, **options: launches.append(args))
     matrix = torch.empty(20, 52, dtype=packed.dtype, device="meta")
-    module.decode(packed.ordered_payloads(), matrix)
-    assert module.multiply(packed.ordered_payloads(), matrix[:3], None, 20).shape == (3, 20)
-    assert len(launches) == 3
+    FORMATS[format].decode(packed.ordered_payloads(), matrix)
+    assert len(launches) == len(format.split("+"))
+    if FORMATS[format].fused_dtypes:
+        multiply = module(FORMATS[format].package, device).multiply
+        assert multiply(packed.ordered_payloads(), matrix[:3], None, 20).shape == (3, 20)
+        assert len(launches) == 3
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -194,7 +198,7 @@ def test_casting_copying_and_restoring(kind):
     for part, payload in layer.compressed.payloads.items():
         assert_same_bits(payload, before[part])
 
-    restore_layer(layer)
+    Slot(layer).restore()
     assert type(layer) is type(dense) and vars(layer).keys() == vars(dense).keys()
     assert list(layer.state_dict()) == list(dense.state_dict())
     assert_same_bits(layer.weight, dense.weight)

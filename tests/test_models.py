@@ -64,9 +64,18 @@ def test_identical_through_load_save_reload_and_dequantize(
         assert_same_bits(found[name], tensor)
 
 
-@pytest.mark.parametrize("format", PRUNING)
 @pytest.mark.parametrize(
-    "backend", ["reference", pytest.param("triton", marks=pytest.mark.gpu)], indirect=True
+    ("backend", "format"),
+    [("reference", format) for format in PRUNING]
+    + [
+        pytest.param(
+            "triton",
+            format,
+            marks=[pytest.mark.gpu, *[pytest.mark.compiled] * ("huffman" in format)],
+        )
+        for format in PRUNING
+    ],
+    indirect=["backend"],
 )
 def test_identical_on_the_other_backends(format, device, checkpoint, tmp_path):
     check_life_cycle(checkpoint("gpt2"), "gpt2", format, device, tmp_path)
@@ -176,7 +185,9 @@ def test_a_model_with_layers_removed_saves_what_is_left(checkpoint, tmp_path):
 
 
 def test_report(checkpoint, tmp_path):
-    model = load_compressed(checkpoint("tied_llama"), prune="2:4", ignore=["re:.*down_proj"])
+    model = load_compressed(
+        checkpoint("tied_llama"), format="2:4", prune="2:4", ignore=["re:.*down_proj"]
+    )
     sizes = report(model)
     query = next(layer for layer in sizes.layers if layer.name == QUERY)
     assert (query.format, query.shape, query.sparsity) == ("2:4", (64, 64), 0.5)

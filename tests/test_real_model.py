@@ -2,19 +2,23 @@
 
 import json
 import os
+from pathlib import Path
 
 import pytest
 import torch
 from huggingface_hub import hf_hub_download
+from safetensors.torch import load_file
 
 import hf_sparse
 from hf_sparse.cli.main import main
+from hf_sparse.integration.checksums import TABLE
 from hf_sparse.pruning.magnitude import prune_by_magnitude
 from tests.models import PRUNING, ROOT, formats, load_compressed, outputs, run_python
 from tests.tensors import assert_same_bits
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MOST_BITS = {"huffman": 10.82, "bitmask": 9.15, "2:4": 9.05, "fixed12": 12.1}
+MOST_BITS |= {"bitmask+huffman": 5.95, "2:4+huffman": 6.3}
 
 pytestmark = pytest.mark.hub
 
@@ -44,6 +48,8 @@ def test_size_and_logits_before_and_after_reload(format, tmp_path):
     assert_same_bits(outputs(model), outputs(dense))
     model.save_pretrained(tmp_path)
     assert_same_bits(outputs(hf_sparse.load(tmp_path)), outputs(dense))
+    file = tmp_path / "model.safetensors"
+    assert load_file(file)[TABLE].nbytes < 1e-4 * file.stat().st_size
 
 
 @pytest.mark.compiled
@@ -80,3 +86,13 @@ def test_the_command_offline_from_the_cache(tmp_path):
     offline = {**os.environ, "HF_HUB_OFFLINE": "1"}
     result = run_python("-m", "hf_sparse", "compress", NAME, tmp_path, env=offline)
     assert result.returncode == 0 and "already in the cache" in result.stderr, result.stderr
+
+
+def test_with_its_tied_embedding_it_is_68_percent_of_dense_or_less(tmp_path):
+    dense, model = hf_sparse.load(NAME), load_compressed(NAME, embeddings=True)
+    model.save_pretrained(tmp_path)
+    on_disk = (tmp_path / "model.safetensors").stat().st_size
+    assert on_disk <= 0.68 * Path(hf_hub_download(NAME, "model.safetensors")).stat().st_size
+    for found in (model, hf_sparse.load(tmp_path)):
+        assert found.get_memory_footprint() <= 0.68 * dense.get_memory_footprint()
+        assert_same_bits(outputs(found), outputs(dense))

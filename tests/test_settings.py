@@ -11,7 +11,6 @@ from hf_sparse import FormatError, SparseConfig, SparseWarning, report
 from hf_sparse.integration.selection import matches
 from tests.models import (
     QUERY,
-    ROOT,
     build,
     formats,
     load_compressed,
@@ -34,7 +33,12 @@ def test_auto_chooses_for_each_layer(tmp_path):
     layers.o_proj.weight.data *= 2.0 ** torch.randint(-100, 100, (64, 64))
     dense.save_pretrained(tmp_path / "dense")
     model = load_compressed(tmp_path / "dense")
-    assert list(formats(model).values())[:4] == ["2:4", "bitmask", "bitmask", "huffman"]
+    assert list(formats(model).values())[:4] == [
+        "2:4+huffman",
+        "bitmask+huffman",
+        "bitmask",
+        "huffman",
+    ]
     assert notes(model)[QUERY.replace("q_proj", "o_proj")] == "no format is smaller"
     assert notes(model)["lm_head"] == "output head"
     model.save_pretrained(tmp_path / "saved")
@@ -63,7 +67,7 @@ def test_targets_and_ignore(settings, count, checkpoint):
 def test_the_first_override_wins_and_ignore_beats_it(checkpoint, tmp_path):
     overrides = {"re:.*q_proj": "huffman", "re:.*attn": "bitmask"}
     model = load_compressed(checkpoint(), prune="2:4", overrides=overrides, ignore=[KEY])
-    assert list(formats(model).values())[:4] == ["huffman", "bitmask", "bitmask", "2:4"]
+    assert list(formats(model).values())[:4] == ["huffman", "bitmask", "bitmask", "2:4+huffman"]
     assert notes(model)[KEY] == "in ignore"
     model.save_pretrained(tmp_path)
     saved = hf_sparse.load(tmp_path).config.quantization_config
@@ -176,9 +180,9 @@ def test_a_config_can_be_used_again(checkpoint):
         ({"ignore": ["re:*mlp"]}, ValueError, "not a regular expression"),
         ({"prune": 50}, ValueError, "from 0 to below 1"),
         ({"prune": True}, ValueError, "from 0 to below 1"),
-        ({"prune": "4:8"}, ValueError, '"2:4"'),
+        ({"prune": "8:4"}, ValueError, '"2:4"'),
         ({"matmul": "fast"}, ValueError, "'exact' or 'fused'"),
-        ({"embeddings": True}, NotImplementedError, "embeddings=False"),
+        ({"embeddings": "yes"}, TypeError, "True or False"),
         ({"fromat": "huffman"}, TypeError, "fromat"),
     ],
     ids=str,
@@ -186,12 +190,3 @@ def test_a_config_can_be_used_again(checkpoint):
 def test_bad_settings(settings, error, message):
     with pytest.raises(error, match=message):
         SparseConfig(**settings)
-
-
-@pytest.mark.parametrize(
-    ("name", "format"),
-    [("lossless", "huffman"), ("magnitude-half", "bitmask"), ("magnitude-2-4", "2:4")],
-)
-def test_ready_settings(name, format, checkpoint):
-    settings = json.loads((ROOT / f"configs/{name}.json").read_text())
-    assert list(formats(load_compressed(checkpoint(), **settings)).values()) == [format] * 14

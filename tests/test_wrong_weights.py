@@ -56,7 +56,7 @@ def change(part, function):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (drop(QUERY), "lacks codes, table"),
+        (drop(QUERY), "If it was tied"),
         (drop(f"{QUERY}.weight_table"), "lacks table"),
         (change("raw", lambda raw: raw[1:]), r"raw is int32\[63, 16\], where int32\[64, 16\]"),
         (change("codes", lambda codes: codes[:3]), "codes is"),
@@ -83,12 +83,12 @@ def in_entry(**values):
         (in_manifest(lambda m: m["weights"].pop(f"{QUERY}.weight")), "manifest does not list"),
         (in_manifest(lambda m: m.update(version=2)), "version 2.*Upgrade"),
         (in_manifest(lambda m: m.pop("weights")), "manifest in config.json is damaged"),
-        (in_entry(version=2), f"{QUERY}.weight has version 2.*Upgrade"),
-        (in_entry(format="zip"), "unknown format 'zip'. Upgrade"),
+        (in_entry(version=2), f"{QUERY}.weight in config.json has version 2.*Upgrade"),
+        (in_entry(format="zip"), "unknown format 'zip' in config.json. Upgrade"),
         (in_entry(dtype="float16"), "huffman cannot hold float16"),
         (in_entry(dtype="zeros"), "damaged"),
         (lambda config: config["quantization_config"].pop("manifest"), "no manifest"),
-        (lambda config: config.update(intermediate_size=128), "the config asks for"),
+        (lambda config: config.update(intermediate_size=128), "config.json asks for"),
     ],
 )
 def test_a_config_that_disagrees_with_the_files_raises(damage, message, saved):
@@ -101,7 +101,9 @@ def test_a_config_that_disagrees_with_the_files_raises(damage, message, saved):
 def test_a_wrong_shape_raises_when_compressing(name, checkpoint, tmp_path):
     folder = shutil.copytree(checkpoint(), tmp_path / "dense")
     edit_tensors(folder, lambda tensors: tensors.update({name: tensors[name][:1].clone()}))
-    with pytest.raises((CheckpointError, RuntimeError), match="config asks for|mismatched_sizes"):
+    with pytest.raises(
+        (CheckpointError, RuntimeError), match="config.json asks for|mismatched_sizes"
+    ):
         load_compressed(folder)
 
 
@@ -151,7 +153,7 @@ def test_a_model_pruned_by_multiplying_is_recognised(checkpoint, tmp_path):
     dense.get_submodule(QUERY).weight.data *= torch.tensor([0, 1, 1, 0] * 16)
     dense.save_pretrained(tmp_path)
     model = load_compressed(tmp_path)
-    assert formats(model)[QUERY] == "2:4"
+    assert formats(model)[QUERY] == "2:4+huffman"
     assert torch.equal(outputs(model), outputs(dense))
 
 
@@ -184,20 +186,6 @@ def test_disk_offload_of_a_saved_model_is_right_on_the_versions_we_allow(
         model.dequantize()
 
 
-@pytest.mark.parametrize(
-    "entry",
-    [
-        {"dfloat11_config": {"version": "0.5.0"}},
-        {"compression_config": {"sparsity_config": {"format": "sparse-bitmask"}}},
-    ],
-)
-def test_load_refuses_foreign_checkpoints(entry, checkpoint, tmp_path):
-    folder = shutil.copytree(checkpoint(), tmp_path / "foreign")
-    edit_config(folder, lambda config: config.update(entry))
-    with pytest.raises(CheckpointError, match="cannot read"):
-        hf_sparse.load(folder)
-
-
 def test_save_pretrained_honours_a_state_dict(saved, tmp_path):
     model = hf_sparse.load(saved)
     state = {**model.state_dict(), "model.norm.weight": torch.full((64,), 3.0).bfloat16()}
@@ -217,5 +205,5 @@ def test_a_dense_model_that_holds_a_compressed_one_cannot_reload_at_random(check
 def test_load_state_dict_takes_our_files_and_refuses_dense_weights(saved, checkpoint):
     model = hf_sparse.load(saved)
     model.load_state_dict(load_file(saved / "model.safetensors"))
-    with pytest.raises(RuntimeError, match=f"(?s)Unexpected.*{QUERY}.weight"):
+    with pytest.raises(RuntimeError, match=f"{QUERY}.weight dense.*dequantize"):
         model.load_state_dict(load_file(checkpoint() / "model.safetensors"))

@@ -40,10 +40,13 @@ def _decode_table(rows: list[Row]) -> str:
 
 def _matmul_table(rows: list[Row]) -> str:
     groups = _grouped(rows, "shape", "batch")
-    cells = [["Shape", "Batch", "Dense, ms", *(row["format"] for row in groups[0][1::2])]]
+    cells = [
+        ["Shape", "Batch", "Dense, ms", *dict.fromkeys(row["format"] for row in groups[0][1:])]
+    ]
     for dense, *others in groups:
-        pairs = zip(others[::2], others[1::2], strict=True)
-        speeds = (f"{exact['speed']:.2f}x / {fused['speed']:.2f}x" for exact, fused in pairs)
+        speeds = (
+            " / ".join(f"{row['speed']:.2f}x" for row in own) for own in _grouped(others, "format")
+        )
         cells.append([_shape(dense), str(dense["batch"]), f"{dense['seconds'] * 1e3:.3f}", *speeds])
     note = "For a large batch, fused decodes once and calls torch's fastest matmul."
     return f"Matmul: speed against dense, exact / fused\n{table(cells)}\n{note}"

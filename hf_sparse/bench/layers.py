@@ -8,12 +8,12 @@ from typing import Any
 import torch
 
 from hf_sparse.bench.timing import Call, median_seconds
-from hf_sparse.bench.weights import normal_weight, pruned_for
+from hf_sparse.bench.weights import matmuls_of, normal_weight, pruned_for
 from hf_sparse.bits.on_cpu.pages import prefer_huge_pages
 from hf_sparse.bits.views import ceil_div
 from hf_sparse.errors import BackendError
 from hf_sparse.formats import DENSE, CompressedTensor, compress
-from hf_sparse.nn.functional import EXACT, FUSED, linear
+from hf_sparse.nn.functional import EXACT, linear
 
 LLAMA_8B_SHAPES = ((4096, 4096), (1024, 4096), (14336, 4096), (4096, 14336))
 
@@ -65,7 +65,7 @@ class LayerBench:
         dense = [functools.partial(torch.nn.functional.linear, x, w) for w in self.dense[used]]
         rivals: dict[tuple[str, str], Sequence[Call]] = {(DENSE, EXACT): dense}
         for name, copies in self.packed.items():
-            for matmul in (EXACT, FUSED):
+            for matmul in matmuls_of(name):
                 rivals[name, matmul] = [
                     functools.partial(linear, x, copy, matmul=matmul) for copy in copies[used]
                 ]
@@ -87,7 +87,7 @@ def _checked(format: str, weight: torch.Tensor) -> CompressedTensor:
     """A kernel's speed means nothing if it is wrong on this device."""
     packed, x = compress(weight, format), normal_weight(3, weight.shape[1]).to(weight.device)
     expected = x.float() @ weight.float().T
-    error = (linear(x, packed, matmul=FUSED) - expected).norm()
+    error = (linear(x, packed, matmul=matmuls_of(format)[-1]) - expected).norm()
     if not (torch.equal(packed.decompress(), weight) and error <= 0.01 * expected.norm()):
         raise BackendError(
             f"The {format} kernels give wrong results on {weight.device}. Do not use them there, "

@@ -12,10 +12,11 @@ from torch.utils._pytree import tree_leaves
 
 from hf_sparse.bench.layers import Row
 from hf_sparse.bench.timing import wait_for
+from hf_sparse.bench.weights import matmuls_of
 from hf_sparse.formats import DENSE, FORMATS
 from hf_sparse.integration.config import SparseConfig
 from hf_sparse.integration.loading import load
-from hf_sparse.nn.functional import EXACT, FUSED
+from hf_sparse.nn.functional import EXACT
 
 _PROMPT_TOKENS = 8
 
@@ -38,7 +39,7 @@ def generating(
     dense = _measure(load(source, **kwargs), tokens, runs)
     yield {"format": DENSE, "matmul": EXACT, **dense, "speed": 1.0}
     for format in formats:
-        for matmul in (EXACT, FUSED):
+        for matmul in matmuls_of(format):
             config = SparseConfig(format, prune=FORMATS[format].typical_sparsity, matmul=matmul)
             result = _measure(load(source, quantization_config=config, **kwargs), tokens, runs)
             speed = result["tokens_per_second"] / dense["tokens_per_second"]

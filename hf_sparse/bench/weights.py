@@ -1,9 +1,14 @@
-"""Weights to measure on."""
+"""What to measure on: weights, and the matmuls that each format has."""
 
 import torch
 
 from hf_sparse.formats import FORMATS
+from hf_sparse.nn.functional import EXACT, FUSED
 from hf_sparse.pruning.magnitude import prune_by_magnitude
+
+
+def matmuls_of(format: str) -> tuple[str, ...]:
+    return (EXACT, FUSED) if FORMATS[format].fused_dtypes else (EXACT,)
 
 
 def pruned_for(format: str, weight: torch.Tensor) -> torch.Tensor:

@@ -45,3 +45,12 @@ def segment_starts(offsets: torch.Tensor, bases: torch.Tensor, per_tile: int) ->
     """Where each segment starts, as int64 in the shape of `offsets`."""
     tiles = torch.arange(offsets.numel(), device=offsets.device) // per_tile
     return bases[tiles].view(offsets.shape) + (offsets.long() & 0xFFFF)
+
+
+def count_ones_by_segment(mask: torch.Tensor) -> torch.Tensor:
+    """For rows of one bit a weight, packed into uint8."""
+    counts = mask - (mask >> 1 & 0x55)
+    counts = (counts & 0x33) + (counts >> 2 & 0x33)
+    counts = counts + (counts >> 4) & 0x0F
+    padded = torch.nn.functional.pad(counts, (0, -mask.shape[1] % (SEGMENT // 8)))
+    return padded.view(len(mask), -1, SEGMENT // 8).sum(-1)

@@ -18,10 +18,10 @@ from hf_sparse.backend import backend_for
 from hf_sparse.bench.display import as_text, plot
 from hf_sparse.bench.layers import LLAMA_8B_SHAPES, LayerBench, Row
 from hf_sparse.bench.models import generating, random_model
-from hf_sparse.cli.source import choose_device, open_model, read_config
+from hf_sparse.bench.weights import matmuls_of
+from hf_sparse.cli.source import Source, choose_device
 from hf_sparse.errors import SparseWarning
 from hf_sparse.formats import FORMATS, Spec
-from hf_sparse.integration.loading import saved_settings
 
 
 def bench(args: Namespace) -> None:
@@ -29,7 +29,7 @@ def bench(args: Namespace) -> None:
     if args.threads:
         torch.set_num_threads(args.threads)
     if args.source:
-        read_config(args.source, args.trust_remote_code)  # Fails now, not after the long part.
+        Source.of(args)  # Fails now, not after the long part.
     for shape, format in itertools.product(args.shapes or (), formats):
         FORMATS[format].check_layout(Spec(torch.bfloat16, shape))
     output = Path(args.output)
@@ -83,14 +83,15 @@ def _model(args: Namespace, formats: list[str], device: torch.device) -> list[Ro
         source = folder
         if not args.source:
             random_model(layers=8).save_pretrained(folder)
-        elif saved_settings(read_config(args.source, trusted)):
-            open_model(args.source, trusted, dequantize=True).save_pretrained(folder)
+        elif (given := Source.of(args)).checkpoint.is_compressed or given.place:
+            given.model(dequantize=True).save_pretrained(folder)
         else:
             source = args.source
         rows = generating(
             source, formats, device, args.tokens, args.runs, trust_remote_code=trusted
         )
-        return list(tqdm(rows, total=1 + 2 * len(formats), desc="Generating"))
+        variants = 1 + sum(len(matmuls_of(format)) for format in formats)
+        return list(tqdm(rows, total=variants, desc="Generating"))
 
 
 def _machine(device: torch.device) -> dict[str, Any]:

@@ -1,81 +1,92 @@
 """`hf-sparse compress` and `hf-sparse decompress`."""
 
-import json
-import re
 import warnings
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
+import torch
 from tqdm import tqdm
+from transformers.utils import CONFIG_NAME
 
-from hf_sparse.cli.destination import check_destination, companion_folder, copy_companions, staged
-from hf_sparse.cli.source import (
-    describe_unused,
-    open_model,
+from hf_sparse.cli.destination import staged
+from hf_sparse.cli.publishing import open_repository
+from hf_sparse.cli.recipes import Recipe, recipe_for
+from hf_sparse.cli.rewriting import (
+    announce,
+    as_flags,
+    dense_config,
+    dense_tensors,
     open_original,
-    read_config,
-    require_compressed,
+    open_source,
+    refuse_native,
+    save,
+    shard_bytes,
+    wants_embeddings,
+    warn_of_loss,
 )
+from hf_sparse.cli.source import Source
 from hf_sparse.errors import CheckpointError, FormatError, SparseWarning
+from hf_sparse.integration.comparing import differences
 from hf_sparse.integration.config import SparseConfig
-from hf_sparse.integration.loading import saved_settings
-from hf_sparse.integration.report import report
-from hf_sparse.nn.layers import compressed_layers, restore_layer
+from hf_sparse.interop.writing import write_shards
+from hf_sparse.pruning.methods import MAGNITUDE
 
 
 def compress(args: Namespace) -> None:
+    recipe = recipe_for(args)
+    if recipe.method not in (None, MAGNITUDE) or bool(recipe.method) == (recipe.sparsity is None):
+        raise ValueError(
+            f"{args.config} is for `hf-sparse prune`. compress prunes only by magnitude, with a "
+            "line such as `prune: 0.5`."
+        )
     settings = SparseConfig(
-        args.format, args.targets, args.ignore, dict(args.override), prune=args.prune
+        recipe.format, recipe.targets, recipe.ignore, recipe.overrides, prune=recipe.sparsity
     )
-    _check_output(args)
-    config = read_config(args.source, args.trust_remote_code)
-    if saved_settings(config):
-        raise CheckpointError(f"{args.source} is already compressed. Decompress it first.")
-    if getattr(config, "quantization_config", None):
-        raise CheckpointError(f"{args.source} is quantized. Start from the dense model.")
-    companions = companion_folder(args.source)
+    source = open_source(args)
+    refuse_native(source)
+    settings.embeddings = wants_embeddings(recipe.embeddings, source)
+    repo_id = open_repository(args)
+    with staged(Path(args.destination)) as folder:
+        settings.spill_folder = folder.parent
+        save(_compressed(source, recipe.dtype, settings), source, args, folder)
+        if args.verify:
+            _check_written(Source(str(folder), args.trust_remote_code), source, recipe)
+    announce(args, repo_id)
+    if recipe.sparsity:
+        warn_of_loss(args)
+
+
+def _compressed(source: Source, cast: str | None, settings: SparseConfig) -> Any:
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("error", "hf_sparse: nothing was compressed", SparseWarning)
-            model, unused = open_original(
-                args.source, args.trust_remote_code, args.dtype, quantization_config=settings
-            )
+            return open_original(source, cast, quantization_config=settings)
     except (FormatError, SparseWarning) as error:
-        raise FormatError(_as_flags(str(error).removeprefix("hf_sparse: "))) from error
-    if unused:
-        warnings.warn(describe_unused(model, unused), SparseWarning, stacklevel=1)
-    _write(model, companions, args)
+        raise FormatError(as_flags(str(error).removeprefix("hf_sparse: "))) from error
+
+
+def _check_written(written: Source, source: Source, recipe: Recipe) -> None:
+    cast = getattr(torch, recipe.dtype) if recipe.dtype else None
+    for name, fault in differences(
+        written.checkpoint, source.checkpoint, cast, bool(recipe.sparsity)
+    ):
+        raise CheckpointError(
+            f"{name} does not decode to its source: {fault}. Nothing was written. Check this "
+            "machine's memory and disk, and please report it if it happens again."
+        )
 
 
 def decompress(args: Namespace) -> None:
-    _check_output(args)
-    require_compressed(args.source, args.trust_remote_code)
-    companions = companion_folder(args.source)
-    model = open_model(args.source, args.trust_remote_code)
-    for layer in tqdm(compressed_layers(model).values(), desc="Decompressing"):
-        restore_layer(layer)
-    _write(model.dequantize(), companions, args)
-
-
-def _as_flags(message: str) -> str:
-    """Rewrites a remedy given as Python arguments for the command line."""
-    message = message.replace("dtype=torch.", "--dtype ")
-    return re.sub(r'\b(format|prune|ignore)=\[?"([^"]+)"\]?', r"--\1 \2", message)
-
-
-def _check_output(args: Namespace) -> None:
-    check_destination(args.source, Path(args.destination), args.force)
-    if not re.fullmatch(r"\d+(\.\d+)? ?[KMGT]B", args.max_shard_size, re.IGNORECASE):
-        raise ValueError(f"--max-shard-size is {args.max_shard_size!r}. Give a size such as 5GB.")
-
-
-def _write(model: Any, companions: Path, args: Namespace) -> None:
-    sizes = report(model)
+    source = open_source(args)
+    source.require_compressed()
+    tensors, size = dense_tensors(source), shard_bytes(args)
     with staged(Path(args.destination)) as folder:
-        model.save_pretrained(folder, max_shard_size=args.max_shard_size)
-        copy_companions(companions, folder)
-    if args.json:
-        print(json.dumps(sizes.to_dict(), indent=2))
-    else:
-        print(f"Wrote {args.destination}. {sizes.summary()}")
+        write_shards(
+            ({key: tensors[key].read()} for key in tqdm(tensors, "Decompressing")), folder, size
+        )
+        dense_config(source, tensors).to_json_file(
+            folder / CONFIG_NAME
+        )  # Last: nothing loads without it.
+        source.copy_companions(folder)
+    announce(args)

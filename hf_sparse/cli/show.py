@@ -2,25 +2,26 @@
 
 import json
 from argparse import Namespace
-from typing import Any
 
 import transformers
 
-from hf_sparse.cli.source import choose_device, open_model
+from hf_sparse.cli.source import Source, choose_device
 from hf_sparse.integration.report import report
+from hf_sparse.integration.surveying import survey
 
 
 def inspect(args: Namespace) -> None:
-    sizes = report(open_model(args.source, args.trust_remote_code))
+    source = Source.of(args)
+    sizes = report(source.model()) if args.load else survey(source.checkpoint)
     print(json.dumps(sizes.to_dict(), indent=2) if args.json else sizes)
 
 
 def generate(args: Namespace) -> None:
-    device = choose_device(args.device)
-    model = open_model(args.source, args.trust_remote_code, device_map=device)
+    device, source = choose_device(args.device), Source.of(args)
+    model = source.model(device_map=device)
     if not model.can_generate():
         raise ValueError(f"{type(model).__name__} does not generate text. Give a language model.")
-    tokenizer = _tokenizer(args)
+    tokenizer = source.tokenizer()
     if tokenizer.chat_template and not args.raw:
         chat = [{"role": "user", "content": args.prompt}]
         inputs = tokenizer.apply_chat_template(
@@ -43,17 +44,3 @@ def generate(args: Namespace) -> None:
         new = tokens[1 if model.config.is_encoder_decoder else inputs["input_ids"].shape[1] :]
         text = tokenizer.decode(new, skip_special_tokens=True)
         print(json.dumps({"prompt": args.prompt, "text": text, "tokens": new.tolist()}))
-
-
-def _tokenizer(args: Namespace) -> Any:
-    problem = f"{args.source} has no usable tokenizer. Copy the original model's into it."
-    try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(
-            args.source, trust_remote_code=args.trust_remote_code
-        )
-    except (OSError, TypeError, ValueError) as error:
-        raise ValueError(problem) from error
-    # Without its files, some tokenizer classes load anyway, knowing only their special tokens.
-    if len(tokenizer) <= len(tokenizer.all_special_tokens):
-        raise ValueError(problem)
-    return tokenizer

@@ -3,13 +3,15 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
+import numpy as np
 import torch
 
-from hf_sparse.backend import kernels, load_kernels
-from hf_sparse.bits.exponents import CHUNK, raw_shape
-from hf_sparse.bits.views import ceil_div, dtype_name
+from hf_sparse.backend import backend_for, kernels, load_kernels
+from hf_sparse.bits.exponents import CHUNK, END, raw_shape
+from hf_sparse.bits.runs import Runs
+from hf_sparse.bits.views import as_bits, ceil_div, dtype_name, matrix_shape
 from hf_sparse.errors import CheckpointError, FormatError
 
 
@@ -19,6 +21,10 @@ class Spec(NamedTuple):
     dtype: torch.dtype
     shape: tuple[int, ...]
 
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
     def __str__(self) -> str:
         return f"{dtype_name(self.dtype)}{list(self.shape)}"
 
@@ -27,25 +33,38 @@ class Format(ABC):
     """A way to store a matrix as integer tensors, its payloads.
 
     A subclass lives in `<package>/layout.py`. Beside it `reference.py`, `cpu.py` and `gpu.py` each
-    define `encode(matrix)` and `decode(payloads, out)`; if there are `fused_dtypes`, the last two
-    also define `multiply(payloads, x, bias, rows)`. They get contiguous tensors and no empty
-    matrix, and every backend's `encode` gives the same bytes.
+    define `encode(matrix)` and `decode(payloads, out)`. In the last two `decode` also takes `runs`,
+    and if there are `fused_dtypes` they define `multiply(payloads, x, bias, rows)`. All get
+    contiguous tensors and no empty matrix, and every backend's `encode` gives the same bytes.
     """
 
-    name: ClassVar[str]
-    version: ClassVar[int]
-    parts: ClassVar[tuple[str, ...]]
-    dtypes: ClassVar[tuple[torch.dtype, ...]]
-    fused_dtypes: ClassVar[tuple[torch.dtype, ...]]
-    keeps_negative_zero: ClassVar[bool]
-    typical_sparsity: ClassVar[float | str | None] = None  # What benchmarks prune to.
+    name: str
+    version: int
+    parts: tuple[str, ...]
+    dtypes: tuple[torch.dtype, ...]
+    fused_dtypes: tuple[torch.dtype, ...]
+    keeps_negative_zero: bool
+    typical_sparsity: float | str | None = None  # What benchmarks prune to.
+    spare_bits: float = 0  # What a value of trained weights may take above `least_nbytes`.
 
     def __init__(self) -> None:
         self.package = type(self).__module__.rpartition(".")[0]
 
     @abstractmethod
-    def least_nbytes(self, matrix: torch.Tensor) -> int:
-        """A cheap lower bound on the size, so that "auto" can skip a format that cannot win."""
+    def least_nbytes(self, matrix: Spec, nonzeros: int) -> int:
+        """A lower bound on the size, so that "auto" can skip a format that cannot win."""
+
+    def ample_nbytes(self, matrix: Spec, nonzeros: int) -> int:
+        """More than trained weights take, for planning memory before they are read."""
+        rows, cols = matrix_shape(matrix.shape)
+        values = rows * cols if self.keeps_negative_zero else nonzeros
+        index, padding, tables = rows * (2 + cols // 64), 2 * rows * (-cols % 8), 1024
+        spare = int(values * self.spare_bits / 8) + index + padding + tables
+        return self.least_nbytes(matrix, nonzeros) + spare
+
+    def is_worth_trying(self, matrix: Spec, nonzeros: int) -> bool:
+        """False where another format is sure to be smaller, but the bound is too loose to tell."""
+        return True
 
     @abstractmethod
     def expected_specs(self, matrix: Spec, stored: Mapping[str, Spec]) -> Sequence[Spec]:
@@ -75,6 +94,10 @@ class Format(ABC):
             if stored[part] != expected:
                 raise CheckpointError(f"its {part} is {stored[part]}, where {expected} belongs")
 
+    def find_fault(self, payloads: Sequence[torch.Tensor], matrix: Spec) -> str | None:
+        """Why a kernel must not run on these CPU payloads, whose dtypes and shapes are right."""
+        return None
+
     def encode(self, matrix: torch.Tensor) -> tuple[torch.Tensor, ...]:
         """The payloads of a contiguous matrix, on its device, in the order of `parts`."""
         spec = Spec(matrix.dtype, tuple(matrix.shape))
@@ -86,9 +109,21 @@ class Format(ABC):
         self.check_values(matrix)
         return tuple(kernels(self.package, matrix.device).encode(matrix))
 
+    def decode(
+        self, payloads: Sequence[torch.Tensor], out: torch.Tensor, runs: Runs | None = None
+    ) -> None:
+        module = kernels(self.package, out.device)
+        if runs is None:
+            module.decode(payloads, out)
+        elif backend_for(out.device) != "reference":
+            module.decode(payloads, out, runs)
+        else:
+            module.decode(payloads, whole := out.new_empty((runs.rows, out.shape[1])))
+            runs.copy(as_bits(whole), as_bits(out))
+
 
 class SparseFormat(Format):
-    """Keeps the nonzeros' bits, whatever they mean."""
+    """Keeps the nonzeros' bits, whatever they mean, in its first part, `values`."""
 
     dtypes = (
         torch.bfloat16,
@@ -103,11 +138,25 @@ class SparseFormat(Format):
     fused_dtypes = (torch.bfloat16, torch.float16)
     keeps_negative_zero = False
 
+    @abstractmethod
+    def count_values(self, places: Sequence[torch.Tensor], matrix: Spec) -> int | None:
+        """How many `values` belong to the other parts, or None if those are inconsistent."""
+
+    def find_fault(self, payloads: Sequence[torch.Tensor], matrix: Spec) -> str | None:
+        is_sound = self.count_values(payloads[1:], matrix) == payloads[0].numel()
+        return None if is_sound else f"its {self.parts[1]} and its other parts disagree"
+
+    @abstractmethod
+    def values_before(
+        self, places: Sequence[torch.Tensor], rows: torch.Tensor, cols: int
+    ) -> torch.Tensor:
+        """How many values come before each of these rows. `places` are the other parts."""
+
 
 class ExponentFormat(Format):
     """Codes a bf16's exponent. Its last parts are those of bits/exponents.py."""
 
-    parts: ClassVar[tuple[str, ...]] = ("raw", "escapes", "escape_starts")
+    parts: tuple[str, ...] = ("raw", "escapes", "escape_starts")
     dtypes = fused_dtypes = (torch.bfloat16,)
     keeps_negative_zero = True
 
@@ -118,6 +167,16 @@ class ExponentFormat(Format):
             Spec(torch.int64, (min(max(math.prod(stored["escapes"].shape), 1), weights + 1),)),
             Spec(torch.int64, (ceil_div(weights, CHUNK) + 1,)),
         )
+
+    def find_fault(self, payloads: Sequence[torch.Tensor], matrix: Spec) -> str | None:
+        escapes, starts = (payload.numpy() for payload in payloads[-2:])
+        positions = escapes[:-1] >> 16
+        bounded = np.concatenate([[-1], positions, [math.prod(matrix.shape)]])
+        if escapes[-1] != END or (np.diff(bounded) <= 0).any():
+            return "its escapes are out of order, or outside the matrix"
+        if (starts != np.searchsorted(positions, np.arange(len(starts)) * CHUNK)).any():
+            return "its escape_starts disagree with its escapes"
+        return None
 
 
 def encode_on_cpu(package: str, matrix: torch.Tensor) -> tuple[torch.Tensor, ...]:

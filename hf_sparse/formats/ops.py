@@ -1,17 +1,21 @@
-"""The two `torch.library` ops through which every format's kernels run: decode and multiply."""
+"""The `torch.library` ops through which every format's kernels run."""
 
 from collections.abc import Sequence
 
 import torch
 
 from hf_sparse.backend import kernels
+from hf_sparse.bits.runs import Runs
 from hf_sparse.bits.views import matrix_shape
-from hf_sparse.formats.table import FORMATS
+from hf_sparse.formats.table import LAYOUTS
 
 Tensors = Sequence[torch.Tensor]
 
 _LIBRARY = torch.library.Library("hf_sparse", "FRAGMENT")
 _LIBRARY.define("decode(Tensor[] payloads, str format, int[] shape, ScalarType dtype) -> Tensor")
+_LIBRARY.define(
+    "select(Tensor[] payloads, str format, int[] shape, ScalarType dtype, Tensor index) -> Tensor"
+)
 _LIBRARY.define(
     "multiply(Tensor[] payloads, str format, Tensor x, Tensor? bias, int rows) -> Tensor"
 )
@@ -39,6 +43,14 @@ def decode(
     return run(payloads, format, shape, dtype)
 
 
+def select(
+    payloads: Tensors, format: str, shape: Sequence[int], dtype: torch.dtype, index: torch.Tensor
+) -> torch.Tensor:
+    """`decode(...)[index]`, decoding nothing else. An entry out of range is left unwritten."""
+    run = _select if _is_unobserved(index) else torch.ops.hf_sparse.select.default
+    return run(payloads, format, shape, dtype, index)
+
+
 def multiply(
     payloads: Tensors, format: str, x: torch.Tensor, bias: torch.Tensor | None, rows: int
 ) -> torch.Tensor:
@@ -59,7 +71,25 @@ def _decode(
     out = _decode_result(payloads, format, shape, dtype)
     if out.numel():
         matrix = out if len(shape) == 2 else out.view(matrix_shape(shape))
-        kernels(FORMATS[format].package, out.device).decode(_contiguous(payloads), matrix)
+        LAYOUTS[format].decode(_contiguous(payloads), matrix)
+    return out
+
+
+def _select_result(
+    payloads: Tensors, format: str, shape: Sequence[int], dtype: torch.dtype, index: torch.Tensor
+) -> torch.Tensor:
+    return torch.empty((index.shape[0], *shape[1:]), dtype=dtype, device=payloads[0].device)
+
+
+def _select(
+    payloads: Tensors, format: str, shape: Sequence[int], dtype: torch.dtype, index: torch.Tensor
+) -> torch.Tensor:
+    out = _select_result(payloads, format, shape, dtype, index)
+    rows, cols = matrix_shape(shape)
+    if out.numel() and rows:
+        places = torch.arange(len(index), device=out.device)
+        runs = Runs(index.to(places).contiguous(), places, rows // shape[0], rows)
+        LAYOUTS[format].decode(_contiguous(payloads), out.view(-1, cols), runs)
     return out
 
 
@@ -73,7 +103,7 @@ def _multiply(
     payloads: Tensors, format: str, x: torch.Tensor, bias: torch.Tensor | None, rows: int
 ) -> torch.Tensor:
     bias = None if bias is None else bias.contiguous()
-    module = kernels(FORMATS[format].package, x.device)
+    module = kernels(LAYOUTS[format].package, x.device)
     return module.multiply(_contiguous(payloads), x.contiguous(), bias, rows)
 
 
@@ -82,6 +112,8 @@ def _contiguous(payloads: Tensors) -> list[torch.Tensor]:
 
 
 _LIBRARY.impl("decode", _decode, "CompositeExplicitAutograd")
+_LIBRARY.impl("select", _select, "CompositeExplicitAutograd")
 _LIBRARY.impl("multiply", _multiply, "CompositeExplicitAutograd")
 torch.library.register_fake("hf_sparse::decode", _decode_result, lib=_LIBRARY)
+torch.library.register_fake("hf_sparse::select", _select_result, lib=_LIBRARY)
 torch.library.register_fake("hf_sparse::multiply", _multiply_result, lib=_LIBRARY)

@@ -4,11 +4,12 @@ import dataclasses
 
 import torch
 
-from hf_sparse.bits.views import matrix_shape
+from hf_sparse.bits.views import as_bits, count_nonzero, matrix_shape
 from hf_sparse.errors import FormatError
 from hf_sparse.formats import ops
 from hf_sparse.formats.base import Spec
-from hf_sparse.formats.table import AUTO, DENSE, FORMATS, check_format_name
+from hf_sparse.formats.scaling import Quantized, Scaling
+from hf_sparse.formats.table import AUTO, DENSE, FORMATS, LAYOUTS, PLAIN, check_format_name
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -19,6 +20,7 @@ class CompressedTensor:
     shape: torch.Size
     dtype: torch.dtype
     payloads: dict[str, torch.Tensor] = dataclasses.field(repr=False)
+    scaling: Scaling | None = None
 
     @property
     def nbytes(self) -> int:
@@ -40,11 +42,28 @@ class CompressedTensor:
         """The original, as a new contiguous tensor on the payloads' device."""
         if self.format == DENSE:
             return self.payloads["values"].clone()
-        return ops.decode(self.ordered_payloads(), self.format, self.shape, self.dtype)
+        dtype = self.dtype if self.scaling is None else self.scaling.codes
+        decoded = ops.decode(self.ordered_payloads(), self.format, self.shape, dtype)
+        if self.scaling is None:
+            return decoded
+        return self.scaling.apply(decoded, self.payloads, self.dtype)
+
+    def select(self, index: torch.Tensor) -> torch.Tensor:
+        """`decompress()[index]`, decoding nothing else. An entry out of range is left unwritten."""
+        if self.scaling is not None or self.format == DENSE:
+            raise ValueError("Only a format without scales decodes by rows. Use decompress().")
+        return ops.select(self.ordered_payloads(), self.format, self.shape, self.dtype, index)
+
+    def unscaled(self) -> "CompressedTensor":
+        """What the format itself holds: the 8-bit codes, if there is a scale."""
+        if self.scaling is None:
+            return self
+        payloads = {part: self.payloads[part] for part in LAYOUTS[self.format].parts}
+        return CompressedTensor(self.format, self.shape, self.scaling.codes, payloads)
 
     def ordered_payloads(self) -> list[torch.Tensor]:
         """In the order that the format's kernels take them."""
-        return [self.payloads[part] for part in FORMATS[self.format].parts]
+        return [self.payloads[part] for part in LAYOUTS[self.format].parts]
 
 
 def compress(tensor: torch.Tensor, format: str = AUTO) -> CompressedTensor:
@@ -69,7 +88,7 @@ def try_compress(tensor: torch.Tensor, format: str, fused: bool = False) -> Comp
         raise ValueError("compress needs a tensor's values: load it, or call to_dense(), first.")
     matrix = tensor.detach().resolve_neg().contiguous().view(matrix_shape(tensor.shape))
     if format != AUTO:
-        return _encode(matrix, format, tensor.shape)
+        return encode_as(matrix, format, tensor.shape)
 
     best = None
     for least, name in sorted(_least_sizes(matrix, fused), key=lambda size: size[0]):
@@ -77,7 +96,7 @@ def try_compress(tensor: torch.Tensor, format: str, fused: bool = False) -> Comp
         if least >= smallest:
             break
         try:
-            candidate = _encode(matrix, name, tensor.shape)
+            candidate = encode_as(matrix, name, tensor.shape)
         except FormatError:
             continue
         if candidate.nbytes < smallest:
@@ -85,19 +104,32 @@ def try_compress(tensor: torch.Tensor, format: str, fused: bool = False) -> Comp
     return best
 
 
+def compress_quantized(weight: Quantized, format: str) -> CompressedTensor:
+    """The codes stay 8-bit, even where no format makes them smaller."""
+    codes, scale, zero_point, block = weight
+    stored = try_compress(codes, format) or encode_as(codes.contiguous(), PLAIN, codes.shape)
+    scaling = Scaling(codes.dtype, block, zero_point is not None)
+    grids = (grid for grid in (scale, zero_point) if grid is not None)
+    own = (as_bits(grid).clone(memory_format=torch.contiguous_format) for grid in grids)
+    payloads = stored.payloads | dict(zip(scaling.parts, own, strict=True))
+    return CompressedTensor(stored.format, codes.shape, scale.dtype, payloads, scaling)
+
+
 def _least_sizes(matrix: torch.Tensor, fused: bool) -> list[tuple[int, str]]:
-    sizes = []
+    if not matrix.numel() or not any(matrix.dtype in format.dtypes for format in FORMATS.values()):
+        return []
+    spec, nonzeros, sizes = Spec(matrix.dtype, tuple(matrix.shape)), count_nonzero(matrix), []
     for name, format in FORMATS.items():
         try:
-            format.check_layout(Spec(matrix.dtype, tuple(matrix.shape)))
+            format.check_layout(spec)
         except FormatError:
             continue
-        if format.fused_dtypes or not fused:
-            sizes.append((format.least_nbytes(matrix), name))
+        if (format.fused_dtypes or not fused) and format.is_worth_trying(spec, nonzeros):
+            sizes.append((format.least_nbytes(spec, nonzeros), name))
     return sizes
 
 
-def _encode(matrix: torch.Tensor, name: str, shape: torch.Size) -> CompressedTensor:
-    format = FORMATS[name]
+def encode_as(matrix: torch.Tensor, name: str, shape: torch.Size) -> CompressedTensor:
+    format = LAYOUTS[name]
     payloads = dict(zip(format.parts, format.encode(matrix), strict=True))
     return CompressedTensor(name, shape, matrix.dtype, payloads)

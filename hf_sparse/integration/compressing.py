@@ -6,20 +6,34 @@ from typing import Any, NoReturn
 import torch
 from transformers.core_model_loading import ConversionOps, WeightConverter
 
+from hf_sparse.bits.on_cpu.heap import note_temporary
+from hf_sparse.bits.views import as_bits
 from hf_sparse.errors import CheckpointError, FormatError
-from hf_sparse.formats import FORMATS, try_compress
+from hf_sparse.formats import (
+    AUTO,
+    FORMATS,
+    CompressedTensor,
+    Quantized,
+    compress_quantized,
+    try_compress,
+)
 from hf_sparse.integration.config import SparseConfig
 from hf_sparse.integration.selection import (
+    SHARDED,
     Target,
-    linear_layers,
+    is_sharded,
     note_dense,
     select_targets,
     warn,
     why_dense,
 )
+from hf_sparse.integration.tying import tie_payloads
+from hf_sparse.interop.writing import spill
 from hf_sparse.nn.functional import FUSED
-from hf_sparse.nn.layers import compress_layer, compressed_layers, is_transposed, payload_name
-from hf_sparse.pruning.magnitude import prune_by_magnitude, why_unprunable
+from hf_sparse.nn.module import payload_name
+from hf_sparse.nn.slots import Slot, compressed_slots, weight_slots
+from hf_sparse.patterns import parse_sparsity
+from hf_sparse.pruning.magnitude import prune_by_magnitude
 
 
 class _Failure(dict[str, torch.Tensor]):
@@ -36,19 +50,40 @@ class _Failure(dict[str, torch.Tensor]):
         raise self.error
 
 
+class StillQuantized:
+    """Passes for a tensor on its way through Transformers, which would cast the codes."""
+
+    def __init__(self, weight: Quantized, dtype: torch.dtype | None = None) -> None:
+        self.weight, self.dtype, self.shape = (
+            weight,
+            dtype or weight.scale.dtype,
+            weight.codes.shape,
+        )
+
+    def to(self, device: Any = None, dtype: torch.dtype | None = None) -> "StillQuantized":
+        codes, scale, zero_point, block = self.weight
+        zero_point = None if zero_point is None else zero_point.to(device)
+        moved = Quantized(codes.to(device), scale.to(device), zero_point, block)
+        return StillQuantized(moved, dtype or self.dtype)
+
+
 class CompressWeights(ConversionOps):
     """Prunes and encodes each target, and turns its layer into a compressed one."""
 
     def __init__(self, hf_quantizer: Any, model: Any, config: SparseConfig) -> None:
         self.hf_quantizer = hf_quantizer  # Without it, Transformers may cast the op's input.
-        self._matmul = config.matmul
-        self._targets = select_targets(model, config)
-        self._shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
-        self._wanted = set(self._targets)
+        self._model, self._matmul = model, config.matmul
+        self._tied: dict[tuple[str, ...], CompressedTensor] = {}
+        self.targets = select_targets(model, config)
+        self._wanted = set(self.targets)
+        self._spill_folder = config.spill_folder
+        if self._spill_folder is not None:
+            matrices = ((n, p) for n, p in model.named_parameters() if p.dim() > 1)
+            self._wanted |= {name for name, p in matrices if p.dtype == model.config.dtype}
         self._unpruned: list[str] = []
         self._error: Exception | None = None
-        for target in self._targets.values():
-            note_dense(target.layer, "not in the checkpoint")
+        for target in self.targets.values():
+            note_dense(target.slot, "not in the checkpoint")
 
     def wants(self, name: str) -> bool:
         return name in self._wanted
@@ -59,7 +94,7 @@ class CompressWeights(ConversionOps):
             if isinstance(conversion, WeightConverter):
                 first, *others = conversion.target_patterns
                 for other in others:
-                    self._wanted |= {n.replace(other, first) for n in self._targets if other in n}
+                    self._wanted |= {n.replace(other, first) for n in self.targets if other in n}
 
     def convert(  # type: ignore[override]
         self, input_dict: dict[str, Any], missing_keys: set[str], **kwargs: Any
@@ -69,22 +104,40 @@ class CompressWeights(ConversionOps):
             for name, value in input_dict.items():
                 stored = self._store(name, value[0] if isinstance(value, list) else value)
                 if name not in stored:
-                    missing_keys.discard(name)
-                results.update(stored)
+                    missing_keys.difference_update(self.targets[name].group)
+                results.update(self._spilled(stored))
         except Exception as error:
             self._error = error
             return _Failure(error)
         return results
 
-    def _store(self, name: str, weight: torch.Tensor) -> dict[str, torch.Tensor]:
-        check_shape(name, weight.shape, self._shapes.get(name, weight.shape))
-        if name not in self._targets:
-            return {name: weight}
-        target = self._targets[name]
-        transposed = is_transposed(target.layer)
-        matrix = self._prune(name, weight.t() if transposed else weight, target)
+    def _spilled(self, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        if self._spill_folder is None:
+            return tensors
+        return {name: spill(tensor, self._spill_folder) for name, tensor in tensors.items()}
+
+    def _store(self, name: str, weight: Any) -> dict[str, torch.Tensor]:
+        if name not in self.targets:
+            return {name: weight}  # Its shape is checked with the other dense tensors'.
+        target = self.targets[name]
+        slots = [self.targets[key].slot for key in target.group]
+        if any(map(is_sharded, slots)) and any(slot.is_embedding for slot in slots):
+            return self._leave_dense(name, weight, slots, SHARDED)
+        empty: Any = target.slot.weight
+        check_shape(
+            name, weight.shape, (empty.to_local() if is_sharded(target.slot) else empty).shape
+        )
+        if target.group in self._tied:
+            _check_tied(weight, self._tied[target.group], target.group)
+            return {}
         try:
-            compressed = try_compress(matrix, target.format, self._matmul == FUSED)
+            if isinstance(weight, StillQuantized):
+                compressed: CompressedTensor | None = _with_codes(weight.weight, target)
+            else:
+                matrix = self._prune(
+                    name, weight.mT if target.slot.is_transposed else weight, target
+                )
+                compressed = try_compress(matrix, target.format, self._wants_fused(slots))
         except FormatError as error:
             layer_name = name.removesuffix(".weight")
             raise FormatError(
@@ -92,38 +145,83 @@ class CompressWeights(ConversionOps):
                 f'To leave this layer dense, pass ignore=["{layer_name}"].'
             ) from None
         if compressed is None:
-            note_dense(target.layer, _why_no_gain(matrix.dtype))
-            return {name: (matrix.t() if transposed else matrix).contiguous()}
-        note_dense(target.layer, None)
-        # Transformers places the payloads itself, on a device or on disk.
-        compress_layer(target.layer, compressed.to("meta"), weight.dtype, self._matmul)
-        return {payload_name(name, part): payload for part, payload in compressed.payloads.items()}
+            pruned = (matrix.mT if target.slot.is_transposed else matrix).contiguous()
+            return self._leave_dense(name, pruned, slots, _why_no_gain(matrix.dtype))
+        for slot in slots:
+            note_dense(slot, None)
+            # Transformers places the payloads itself, on a device or on disk.
+            slot.compress(compressed.to("meta"), weight.dtype, self._matmul)
+        if len(slots) > 1:
+            self._tied[target.group] = compressed
+            tie_payloads(self._model)
+        note_temporary(compressed.shape.numel() * compressed.dtype.itemsize)
+        payloads = compressed.payloads.items()
+        return {payload_name(key, part): data for key in target.group for part, data in payloads}
+
+    def _wants_fused(self, slots: list[Slot]) -> bool:
+        return self._matmul == FUSED and any(slot.is_linear for slot in slots)
+
+    @staticmethod
+    def _leave_dense(name: str, weight: Any, slots: list[Slot], reason: str) -> dict[str, Any]:
+        for slot in slots:
+            note_dense(slot, reason)
+        return {name: weight}
 
     def _prune(self, name: str, matrix: torch.Tensor, target: Target) -> torch.Tensor:
         if target.prune is None:
             return matrix
-        if reason := why_unprunable(matrix, target.prune):
+        if is_sharded(target.slot):
+            raise FormatError("a rank cannot prune its own slice. Prune and save the model first.")
+        if reason := parse_sparsity(target.prune).why_unfit(*matrix.shape[-2:]):
             self._unpruned.append(f"{name.removesuffix('.weight')} ({reason})")
             return matrix
-        return prune_by_magnitude(matrix, target.prune)
+        if matrix.dim() == 2:
+            return prune_by_magnitude(matrix, target.prune)
+        pruned = matrix.new_empty(matrix.shape)
+        for expert, own in zip(matrix, pruned, strict=True):
+            own.copy_(prune_by_magnitude(expert, target.prune))
+        return pruned
 
     def finish(self, model: Any) -> None:
         if self._error is not None:  # In case a later Transformers never reads the _Failure.
             raise self._error
         if self._unpruned:
             warn(f"{len(self._unpruned)} layers were not pruned, first {self._unpruned[0]}.")
-        if not compressed_layers(model):
-            reasons = Counter(map(why_dense, linear_layers(model).values())).most_common()
+        if not compressed_slots(model):
+            reasons = Counter(
+                filter(None, map(why_dense, weight_slots(model).values()))
+            ).most_common()
             told = "; ".join(f"{count} of its layers: {reason}" for reason, count in reasons)
             warn(f"nothing was compressed. {told or 'The model has no Linear or Conv1D layers'}.")
+
+
+def _with_codes(weight: Quantized, target: Target) -> CompressedTensor:
+    if target.prune is not None:
+        raise FormatError("an 8-bit weight cannot be pruned. Decompress the model first.")
+    if target.format != AUTO and weight.codes.dtype not in FORMATS[target.format].dtypes:
+        raise FormatError(f'{target.format} cannot hold 8-bit weights. Use format="auto".')
+    return compress_quantized(weight.t() if target.slot.is_transposed else weight, target.format)
+
+
+def _check_tied(weight: torch.Tensor, held: CompressedTensor, group: tuple[str, ...]) -> None:
+    decoded = held.decompress().to(weight.device)
+    if not ((as_bits(decoded) == as_bits(weight)) | (decoded == weight)).all():
+        raise untied_error(group)
+
+
+def untied_error(group: tuple[str, ...]) -> CheckpointError:
+    return CheckpointError(
+        f"The config ties {' and '.join(group)}, but they differ in the checkpoint. Set "
+        "tie_word_embeddings to false, in config.json or as an argument."
+    )
 
 
 def check_shape(name: str, found: torch.Size, expected: torch.Size) -> None:
     if found != expected:
         raise CheckpointError(
-            f"{name} has shape {list(found)} in the checkpoint, but the config asks for "
-            f"{list(expected)}. Use the config that belongs to these weights. To replace a layer, "
-            "list it in ignore; that, or a new head, needs a Transformers later than 5.17."
+            f"{name} has shape {list(found)} in the checkpoint, but config.json asks for "
+            f"{list(expected)}. Use the config that belongs to these weights. A layer can be "
+            "replaced only if it is dense (see ignore), and in a Transformers later than 5.17."
         )
 
 

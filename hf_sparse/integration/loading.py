@@ -4,23 +4,12 @@ import copy
 import os
 from typing import Any
 
-import transformers
-
 from hf_sparse.errors import CheckpointError
-from hf_sparse.integration.config import QUANT_METHOD, SparseConfig
+from hf_sparse.integration.checkpoint import Checkpoint, open_checkpoint
+from hf_sparse.integration.config import UNVERIFIED, SparseConfig, saved_settings
+from hf_sparse.integration.foreign import is_foreign_part
+from hf_sparse.integration.transcoding import has_compressed_ends, load_foreign
 from hf_sparse.nn.functional import EXACT, FUSED, check_matmul
-
-_HUB_ARGUMENTS = (
-    "cache_dir",
-    "code_revision",
-    "force_download",
-    "local_files_only",
-    "proxies",
-    "revision",
-    "subfolder",
-    "token",
-    "trust_remote_code",
-)
 
 
 def load(
@@ -29,58 +18,65 @@ def load(
     *,
     matmul: str | None = None,
     dequantize: bool = False,
+    verify: bool = True,
     **kwargs: Any,
 ) -> Any:
-    """Loads a dense or compressed checkpoint. Other arguments go to `from_pretrained`.
+    """Loads a dense, native, compressed-tensors or DFloat11 checkpoint.
 
-    A dense checkpoint stays dense unless `quantization_config` or `matmul="fused"` is given.
+    Other arguments go to `from_pretrained`. A dense checkpoint stays dense unless
+    `quantization_config` or `matmul="fused"` is given. A foreign one is held in our formats.
 
     Args:
         auto_class: The class that loads it. By default, the class that saved it.
         matmul: "exact" or "fused", as in `SparseConfig`.
         dequantize: Return a plain dense model.
+        verify: Check our own checkpoints' checksums. Their structure is checked either way.
     """
-    config = _config(name_or_folder, kwargs)
-    _refuse_foreign(config)
-    config = _part_for(auto_class, config)
-    asked = kwargs.get("quantization_config")
-    matmul = check_matmul(matmul or getattr(asked, "matmul", EXACT))
-    if saved := saved_settings(config):
-        _refuse_new_settings(kwargs.pop("quantization_config", None), saved)
-        config.quantization_config = {**saved, "matmul": matmul}
-    elif isinstance(asked, SparseConfig) or (asked is None and matmul == FUSED):
-        kwargs["quantization_config"] = copy.copy(asked or SparseConfig())
-        kwargs["quantization_config"].matmul = matmul
+    checkpoint = open_checkpoint(os.fspath(name_or_folder), kwargs, auto_class)
+    return load_checkpoint(
+        checkpoint, matmul=matmul, dequantize=dequantize, verify=verify, **kwargs
+    )
 
-    model_class = auto_class or _saving_class(config)
-    loaded = model_class.from_pretrained(name_or_folder, config=config, **kwargs)
-    model = loaded[0] if kwargs.get("output_loading_info") else loaded
+
+def load_checkpoint(
+    checkpoint: Checkpoint,
+    *,
+    matmul: str | None = None,
+    dequantize: bool = False,
+    verify: bool = True,
+    **kwargs: Any,
+) -> Any:
+    model_class = checkpoint.auto_class or checkpoint.saving_class
+    config = _part_for(model_class, checkpoint.config)
+    asked, saved = kwargs.pop("quantization_config", None), saved_settings(config)
+    matmul = check_matmul(matmul or getattr(asked, "matmul", EXACT))
+    if saved:
+        _refuse_new_settings(asked, saved)
+        config, asked = copy.deepcopy(config), None
+        config.quantization_config = {**saved, "matmul": matmul, "verify": verify or UNVERIFIED}
+    elif asked is None and (matmul == FUSED or checkpoint.foreign) and not dequantize:
+        asked = SparseConfig(embeddings=has_compressed_ends(checkpoint), matmul=matmul)
+    elif isinstance(asked, SparseConfig):
+        asked = copy.copy(asked)
+        asked.matmul = matmul
+
+    wants_info = kwargs.get("output_loading_info")
+    kwargs["output_loading_info"] = True
+    if checkpoint.foreign:
+        if not isinstance(asked, SparseConfig | None):
+            raise TypeError("A foreign checkpoint takes only a SparseConfig. Decompress it first.")
+        model, info = load_foreign(checkpoint, model_class, config, asked, kwargs)
+    else:
+        kwargs |= {} if asked is None else {"quantization_config": asked}
+        model, info = model_class.from_pretrained(checkpoint.location.name, config=config, **kwargs)
+    if parts := sorted(filter(is_foreign_part, info["unexpected_keys"])):
+        raise CheckpointError(
+            f"{checkpoint.location.name} holds {parts[0]}, but its config.json does not say how it "
+            "is compressed. Restore that file."
+        )
     if dequantize and getattr(model, "hf_quantizer", None) is not None:
         model.dequantize()
-    return loaded
-
-
-def saved_settings(config: Any) -> dict[str, Any] | None:
-    """The `SparseConfig` in a model's config, as a dict, or None if it has none."""
-    saved = getattr(config, "quantization_config", None)
-    if isinstance(saved, SparseConfig):
-        return saved.to_dict()
-    return saved if isinstance(saved, dict) and saved.get("quant_method") == QUANT_METHOD else None
-
-
-def _config(source: str | os.PathLike[str], kwargs: dict[str, Any]) -> Any:
-    """Takes `config` and any arguments that change it, such as `num_labels`, out of `kwargs`."""
-    given = kwargs.pop("config", None)
-    if isinstance(given, transformers.PreTrainedConfig):
-        return copy.deepcopy(given)
-    kept = {*_HUB_ARGUMENTS, "quantization_config", "dtype", "torch_dtype", "attn_implementation"}
-    offered = {key: kwargs.pop(key) for key in list(kwargs) if key not in kept}
-    hub = {key: kwargs[key] for key in _HUB_ARGUMENTS if key in kwargs}
-    config, unused = transformers.AutoConfig.from_pretrained(
-        given or source, return_unused_kwargs=True, **hub, **offered
-    )
-    kwargs.update({key: value for key, value in unused.items() if key in offered})
-    return config
+    return (model, info) if wants_info else model
 
 
 def _part_for(model_class: Any, config: Any) -> Any:
@@ -102,34 +98,3 @@ def _refuse_new_settings(asked: Any, saved: dict[str, Any]) -> None:
                 f"This checkpoint is already compressed, so {key}={value!r} cannot apply. "
                 "Start from the dense model, which `hf-sparse decompress` gives back."
             )
-
-
-def _refuse_foreign(config: Any) -> None:
-    """Transformers would load these with random weights, and only warn."""
-    blocks = (getattr(config, key, None) for key in ("quantization_config", "compression_config"))
-    sparse = [block.get("sparsity_config") for block in blocks if isinstance(block, dict)]
-    sparse.append(getattr(config, "sparsity_config", None))
-    if hasattr(config, "dfloat11_config"):
-        kind = "DFloat11"
-    elif any(
-        isinstance(entry, dict) and entry.get("format", "dense") != "dense" for entry in sparse
-    ):
-        kind = "sparse compressed-tensors"
-    else:
-        return
-    raise CheckpointError(
-        f"This version of hf_sparse cannot read {kind} checkpoints. Start from the dense model."
-    )
-
-
-def _saving_class(config: Any) -> Any:
-    architecture = (config.architectures or [""])[0]
-    for auto_name, reference in getattr(config, "auto_map", {}).items():
-        if str(reference).endswith(f".{architecture}") and hasattr(transformers, auto_name):
-            return getattr(transformers, auto_name)
-    if architecture and hasattr(transformers, architecture):
-        return getattr(transformers, architecture)
-    raise CheckpointError(
-        f"config.json names no architecture that Transformers has ({config.architectures}). "
-        'Set "architectures" there, or pass auto_class, such as AutoModelForCausalLM.'
-    )

@@ -1,21 +1,24 @@
 """The list of a checkpoint's layers in config.json, which its files are checked against."""
 
+import math
 from typing import Any, NamedTuple
 
 import torch
 
+from hf_sparse import limits
 from hf_sparse.bits.views import dtype_name
 from hf_sparse.errors import CheckpointError
-from hf_sparse.formats import DENSE, FORMATS, Spec
+from hf_sparse.formats import (
+    CODE_DTYPES,
+    DENSE,
+    LAYOUTS,
+    SCALE_DTYPES,
+    Scaling,
+    Spec,
+    Stored,
+)
 
 VERSION = 1
-
-
-class Stored(NamedTuple):
-    """A compressed weight. Its shape is [outputs, inputs], for Conv1D too."""
-
-    format: str
-    matrix: Spec
 
 
 class Dense(NamedTuple):
@@ -29,13 +32,14 @@ Manifest = dict[str, Stored | Dense]
 
 
 def manifest_to_json(manifest: Manifest) -> dict[str, Any]:
-    weights = {name: _entry_to_json(entry) for name, entry in manifest.items()}
+    weights = {name: entry_to_json(entry) for name, entry in manifest.items()}
     return {"version": VERSION, "weights": weights}
 
 
 def manifest_from_json(saved: Any) -> Manifest:
     try:
-        _check_version("Its manifest", saved["version"], VERSION)
+        _check_version("The manifest", saved["version"], VERSION)
+        limits.check_limit("Weights in config.json", len(saved["weights"]), limits.TENSORS)
         return {name: _entry_from_json(name, entry) for name, entry in saved["weights"].items()}
     except (AttributeError, KeyError, TypeError) as error:
         raise CheckpointError(
@@ -44,33 +48,53 @@ def manifest_from_json(saved: Any) -> Manifest:
         ) from error
 
 
-def _entry_to_json(entry: Stored | Dense) -> dict[str, Any]:
+def entry_to_json(entry: Stored | Dense) -> dict[str, Any]:
     if isinstance(entry, Dense):
         return {"format": DENSE, "reason": entry.reason}
-    return {
+    saved = {
         "format": entry.format,
-        "version": FORMATS[entry.format].version,
+        "version": LAYOUTS[entry.format].version,
         "dtype": dtype_name(entry.matrix.dtype),
         "shape": list(entry.matrix.shape),
     }
+    if entry.scaling is not None:
+        codes, block, has_zero_point = entry.scaling
+        scaling = {"codes": dtype_name(codes), "block": list(block), "zero_point": has_zero_point}
+        saved["scaling"] = scaling
+    return saved
 
 
 def _entry_from_json(name: str, saved: Any) -> Stored | Dense:
     format = saved["format"]
     if format == DENSE:
         return Dense(str(saved["reason"]))
-    if format not in FORMATS:
-        raise CheckpointError(f"{name} is in the unknown format {format!r}. Upgrade hf_sparse.")
-    _check_version(f"The {format} layout of {name}", saved["version"], FORMATS[format].version)
+    if format not in LAYOUTS:
+        raise CheckpointError(
+            f"{name} has the unknown format {format!r} in config.json. Upgrade hf_sparse."
+        )
+    _check_version(f"The {format} layout of {name}", saved["version"], LAYOUTS[format].version)
     dtype, shape = getattr(torch, saved["dtype"]), tuple(saved["shape"])
-    if not isinstance(dtype, torch.dtype) or [type(size) for size in shape] != [int, int]:
+    if not isinstance(dtype, torch.dtype) or [*map(type, shape)] not in ([int] * 2, [int] * 3):
         raise TypeError(f"{name} has no proper dtype and shape")
-    return Stored(format, Spec(dtype, shape))
+    if min(shape) < 0:
+        raise TypeError(f"{name} has a negative size")
+    weights = math.prod(max(1, size) for size in shape)
+    limits.check_limit(f"Weights in {name} of config.json", weights, limits.WEIGHTS_IN_A_TENSOR)
+    if "scaling" not in saved:
+        return Stored(format, Spec(dtype, shape))
+    codes, block = getattr(torch, saved["scaling"]["codes"]), tuple(saved["scaling"]["block"])
+    is_block = (
+        [type(size) for size in block] == [int, int] and min(block) > 0 and max(block) <= weights
+    )
+    if codes not in CODE_DTYPES or dtype not in SCALE_DTYPES or not is_block or len(shape) != 2:
+        raise TypeError(f"{name} has no proper scaling")
+    scaling = Scaling(codes, block, bool(saved["scaling"]["zero_point"]))
+    return Stored(format, Spec(dtype, shape), scaling)
 
 
 def _check_version(subject: str, found: Any, known: int) -> None:
     if found != known:
         raise CheckpointError(
-            f"This checkpoint cannot be read. {subject} has version {found!r}, and this hf_sparse "
+            f"{subject} in config.json has version {found!r}, and this hf_sparse "
             f"reads version {known}. Upgrade hf_sparse."
         )

@@ -1,30 +1,57 @@
 """The hooks through which Transformers loads, saves and dequantizes a compressed model."""
 
 import copy
-import functools
+import dataclasses
 import sys
-from collections.abc import Callable
 from typing import Any
 
 import torch
-from transformers import PreTrainedModel
 from transformers.quantizers import HfQuantizer, register_quantizer
 
 from hf_sparse.errors import CheckpointError
-from hf_sparse.formats import Spec
+from hf_sparse.formats import Spec, Stored
+from hf_sparse.integration.adapters import guard_experts
+from hf_sparse.integration.checksums import TABLE
 from hf_sparse.integration.compressing import CompressWeights, check_shape
 from hf_sparse.integration.config import QUANT_METHOD, SparseConfig
-from hf_sparse.integration.manifest import Stored
-from hf_sparse.integration.reloading import planned_dtype, prepare_for_checkpoint
+from hf_sparse.integration.files import open_shards
+from hf_sparse.integration.nesting import compressed_parts, whole_manifest
+from hf_sparse.integration.origin import origin_of, public_name
+from hf_sparse.integration.parallel import Reslicing, follow_class_changes, is_distributed
+from hf_sparse.integration.planning import decoding_nbytes, estimated_nbytes
+from hf_sparse.integration.reloading import (
+    check_contents,
+    check_dense_shapes,
+    expect_unused,
+    find_weights,
+    make_room,
+    planned_dtype,
+)
 from hf_sparse.integration.saving import (
+    checksum_table,
     describe,
     drop_guards,
     guard_tensors,
     guard_when_nested,
     without_converters,
 )
-from hf_sparse.integration.selection import linear_layers, note_dense, warn
-from hf_sparse.nn.layers import compressed_layers, restore_layer
+from hf_sparse.integration.selection import note_dense, warn
+from hf_sparse.integration.tying import restore_weights, submodels
+from hf_sparse.integration.uploading import add_card_on_push
+from hf_sparse.nn.functional import FUSED
+from hf_sparse.nn.slots import compressed_slots, weight_slots
+
+
+@dataclasses.dataclass
+class _Loading:
+    """What lasts only while a model loads."""
+
+    model: Any
+    files: list[str]
+    expected: dict[str, Spec]
+    op: CompressWeights | None = None
+    reslicing: Reslicing | None = None
+    is_prepared: bool = False
 
 
 @register_quantizer(QUANT_METHOD)
@@ -34,16 +61,24 @@ class SparseQuantizer(HfQuantizer):
     def __init__(self, quantization_config: SparseConfig, **kwargs: Any) -> None:
         # A copy, because the manifest is set on it and callers reuse theirs.
         super().__init__(copy.deepcopy(quantization_config), **kwargs)
-        # These three last only while loading.
-        self._op: CompressWeights | None = None
-        self._prepare: Callable[[list[Any]], None] | None = None
-        self._expected: dict[str, Spec] = {}
+        self._loading: _Loading | None = None
+        self._is_distributed = False
+
+    @property
+    def _op(self) -> CompressWeights | None:
+        return self._loading and self._loading.op  # type: ignore[return-value]
 
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
-        config, files = self.quantization_config, kwargs.get("checkpoint_files")
-        self._expected = {n: Spec(p.dtype, p.shape) for n, p in model.state_dict().items()}
+        config, files = self.quantization_config, kwargs.get("checkpoint_files") or []
+        expected = {name: Spec(p.dtype, p.shape) for name, p in model.state_dict().items()}
+        self._loading = _Loading(model, files, expected)
+        self._is_distributed, origin = is_distributed(model), origin_of(model.name_or_path, files)
+        add_card_on_push(model, origin)
+        if self._is_distributed:
+            follow_class_changes(model)
         if not self.pre_quantized:
-            self._op = CompressWeights(self, model, config)
+            config.base_model = public_name(origin)
+            self._loading.op = CompressWeights(self, model, config)
         elif config.manifest is None:
             raise CheckpointError(
                 "The model's config names hf_sparse but has no manifest of compressed weights. To "
@@ -51,22 +86,53 @@ class SparseQuantizer(HfQuantizer):
             )
         elif not files:
             raise CheckpointError("A compressed model loads from files. Pass its folder or name.")
-        else:
-            # Key names are settled only once the conversions are known.
-            self._prepare = functools.partial(
-                prepare_for_checkpoint, model, config.manifest, files, matmul=config.matmul
-            )
 
     def update_weight_conversions(self, weight_conversions: list[Any], model: Any = None) -> Any:
-        if self._op is not None:
-            self._op.watch_splits(weight_conversions)
-        elif self._prepare is not None:
-            self._prepare(weight_conversions)
-            self._prepare = None
-            manifest = self.quantization_config.manifest or {}
-            if any(isinstance(entry, Stored) for entry in manifest.values()):
-                return without_converters(weight_conversions)
-        return weight_conversions
+        """Key names are settled only once the conversions are known."""
+        loading, manifest = self._loading, self.quantization_config.manifest or {}
+        if loading is None or loading.is_prepared:
+            return weight_conversions
+        loading.is_prepared = True
+        if loading.op is not None:
+            loading.op.watch_splits(weight_conversions)
+            return weight_conversions
+        stored, own = open_shards(loading.files, loading.model.name_or_path), manifest
+        manifest = whole_manifest(loading.model.config, own, stored)
+        found = find_weights(loading.model, manifest, stored, weight_conversions)
+        if found:  # Otherwise the files' tensors may yet be split or merged.
+            check_dense_shapes(loading.model, stored, manifest, weight_conversions)
+        # A dense model that saved a compressed part of itself wrote no checksums.
+        has_checksums = self.quantization_config.verify and manifest is own
+        check_contents(found, stored, manifest if has_checksums else None)
+        if self._is_distributed:
+            loading.reslicing = Reslicing(loading.model, found)
+            payloads = [key for weight in found.values() for key in weight.keys]
+            expect_unused(loading.model, payloads, weight_conversions)
+        else:
+            make_room(loading.model, found, self.quantization_config.matmul)
+        is_converted = any(isinstance(entry, Stored) for entry in manifest.values())
+        return without_converters(weight_conversions) if is_converted else weight_conversions
+
+    def param_element_size(self, model: Any, param_name: str, param: torch.Tensor) -> float:
+        if self._op is None or param_name not in self._op.targets or not param.numel():
+            return param.element_size()
+        target, fused = self._op.targets[param_name], self.quantization_config.matmul == FUSED
+        shape = param.mT.shape if target.slot.is_transposed else param.shape
+        return estimated_nbytes(target, Spec(param.dtype, tuple(shape)), fused) / param.numel()
+
+    def adjust_max_memory(self, max_memory: dict[Any, Any]) -> dict[Any, Any]:
+        """Keeps room to decode in, on each device that computes."""
+        if self._loading is None:
+            return max_memory
+        slots = compressed_slots(self._loading.model)
+        slots |= (
+            {name: target.slot for name, target in self._op.targets.items()} if self._op else {}
+        )
+        # A saved embedding decodes only a few rows. On the fly it arrives whole.
+        whole = (name for name, slot in slots.items() if self._op or not slot.is_embedding)
+        room = decoding_nbytes((slots[name], self._loading.expected[name]) for name in whole)
+        computing = [key for key in max_memory if key not in ("cpu", "disk")] or ["cpu"]
+        return {k: max(0, v - room) if k in computing else v for k, v in max_memory.items()}
 
     def param_needs_quantization(self, model: Any, param_name: str, **kwargs: Any) -> bool:
         return self._op is not None and self._op.wants(param_name)
@@ -75,31 +141,37 @@ class SparseQuantizer(HfQuantizer):
         return self._op
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
-        if self._op is not None:
-            self._op.finish(model)
-        self._settle_dense_tensors(model)
-        self._op, self._expected = None, {}
+        loading, self._loading = self._loading, None
+        assert loading is not None
+        if loading.op is not None:
+            loading.op.finish(model)
+        if loading.reslicing is not None:
+            loading.reslicing.finish(model, self.quantization_config.matmul)
+        self._settle_dense_tensors(model, loading.expected)
 
-        layers = compressed_layers(model).values()
-        if layers:
+        modules = dict.fromkeys(slot.module for slot in compressed_slots(model).values())
+        if modules:
             model._weight_conversions = without_converters(model._weight_conversions)
-            for part in _submodels(model):  # So that `model.base_model` saves properly too.
-                if part is not model and compressed_layers(part):
+            for part in submodels(model):  # So that `model.base_model` saves properly too.
+                if part is not model and compressed_slots(part):
                     part.hf_quantizer, part._weight_conversions = self, []
+            guard_experts(model)
             model.register_state_dict_post_hook(guard_when_nested)
             model.register_load_state_dict_pre_hook(drop_guards)
-        for part in _submodels(model):
+        for _, config in list(compressed_parts(model.config)):  # The whole has the manifest now.
+            del config.quantization_config
+        for part in submodels(model):
             # Some models take this to mean that `.weight` is unusable, and compute another way.
             vars(part.config).pop("_is_quantized", None)
-        if reasons := [why for layer in layers if (why := layer.why_exact())]:
+        if reasons := [why for module in modules if (why := module.why_exact())]:
             warn(f"{len(reasons)} layers run exact: {reasons[0]}.")
         self.quantization_config.manifest = describe(model)
         return model
 
-    def _settle_dense_tensors(self, model: Any) -> None:
+    def _settle_dense_tensors(self, model: Any, specs: dict[str, Spec]) -> None:
         """With a quantizer, Transformers 5.17 checks no shapes and casts no renamed tensor."""
         for name, tensor in model.state_dict(keep_vars=True).items():
-            if expected := self._expected.get(name):
+            if expected := specs.get(name):
                 check_shape(name, tensor.shape, torch.Size(expected.shape))
                 if self.pre_quantized and tensor.is_floating_point():
                     dtype = planned_dtype(model, name, expected.dtype)
@@ -107,30 +179,45 @@ class SparseQuantizer(HfQuantizer):
                         tensor.data = tensor.data.to(dtype)
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Any], dict[str, str]]:
+        self._refuse_if_distributed("saved")
+        arguments = sys._getframe(1).f_locals  # save_pretrained's, which it never shows.
+        given, renamed = arguments.get("state_dict"), arguments.get("save_original_format", True)
         # Described again, since layers may have been removed or renamed after loading.
         model.config.quantization_config = copy.copy(self.quantization_config)
-        model.config.quantization_config.manifest = describe(model)
-        # save_pretrained replaces its `state_dict` argument with our result, and never shows it.
-        given = sys._getframe(1).f_locals.get("state_dict")
-        return {**(model.state_dict() if given is None else given), **guard_tensors(model)}, {}
+        model.config.quantization_config.manifest = describe(model, renamed)
+        state = {**(model.state_dict() if given is None else given), **guard_tensors(model)}
+        if not getattr(model, "_hf_peft_config_loaded", False):  # Then only the adapter is saved.
+            state[TABLE] = checksum_table(model, state, renamed)
+        return state, {}
 
     def dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
         """Restores the dense layers. With a `dtype`, then casts the whole model to it."""
-        layers = compressed_layers(model).values()
-        if any(layer.compressed.device.type == "meta" for layer in layers):
+        self._refuse_if_distributed("dequantized")
+        slots = compressed_slots(model).values()
+        if any(slot.stored.device.type == "meta" for slot in slots):
             raise RuntimeError(
                 "An offloaded model cannot be dequantized. Load it without offloading first."
             )
-        for layer in layers:
-            restore_layer(layer)
-        for dense in linear_layers(model).values():
-            note_dense(dense, None)
-        for part in _submodels(model):
+        restore_weights(model)
+        for slot in weight_slots(model).values():
+            note_dense(slot, None)
+        for part in submodels(model):
             self.remove_quantization_config(part)
             vars(part).pop("_weight_conversions", None)
         return model if dtype is None else model.to(dtype)
 
+    def _refuse_if_distributed(self, done: str) -> None:
+        if self._is_distributed:
+            raise RuntimeError(
+                f"A compressed model cannot be {done} under tensor parallelism, where each rank "
+                "has only its own slices. Load it in one process for that."
+            )
+
     def is_serializable(self) -> bool:
+        return True
+
+    @property
+    def is_compileable(self) -> bool:
         return True
 
     @property
@@ -138,5 +225,18 @@ class SparseQuantizer(HfQuantizer):
         return True
 
 
-def _submodels(model: torch.nn.Module) -> list[Any]:
-    return [module for module in model.modules() if isinstance(module, PreTrainedModel)]
+def compress_loaded(model: Any, config: SparseConfig) -> None:
+    """Compresses a dense model in place, as if `from_pretrained` had been given `config`."""
+    quantizer = SparseQuantizer(config, pre_quantized=False)
+    quantizer.preprocess_model(model)
+    op: Any = quantizer.get_quantize_ops()
+    for name, target in op.targets.items():
+        if target.slot.is_compressed:  # With the weight that it is tied to.
+            continue
+        for key, tensor in op.convert({name: target.slot.weight.detach()}, set()).items():
+            owner, _, attribute = key.rpartition(".")
+            if key != name:
+                setattr(model.get_submodule(owner), attribute, torch.nn.Parameter(tensor, False))
+    model.tie_weights()
+    model.hf_quantizer = quantizer
+    quantizer.postprocess_model(model)

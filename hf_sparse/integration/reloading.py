@@ -2,8 +2,10 @@
 
 import copy
 import re
-from collections.abc import Iterable
-from typing import Any
+import traceback
+from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
 
 import torch
 from transformers.core_model_loading import (
@@ -13,55 +15,163 @@ from transformers.core_model_loading import (
 )
 
 from hf_sparse.errors import CheckpointError
-from hf_sparse.formats import FORMATS, CompressedTensor, Spec
-from hf_sparse.integration.compressing import check_shape
-from hf_sparse.integration.files import read_specs
-from hf_sparse.integration.manifest import Dense, Manifest, Stored
+from hf_sparse.formats import LAYOUTS, SCALING_PARTS, CompressedTensor, Stored
+from hf_sparse.integration.checksums import REMEDY, TABLE, verify
+from hf_sparse.integration.compressing import check_shape, untied_error
+from hf_sparse.integration.manifest import Dense, Manifest
 from hf_sparse.integration.saving import NOTICE, without_converters
-from hf_sparse.integration.selection import linear_layers, note_dense, shared_weights
-from hf_sparse.nn.layers import compress_layer, is_replaceable, is_transposed, payload_name
+from hf_sparse.integration.selection import note_dense
+from hf_sparse.integration.tying import tie_payloads, tied_groups
+from hf_sparse.interop.tensors import Tensors
+from hf_sparse.nn.module import payload_name
+from hf_sparse.nn.slots import Slot, weight_slots
 
-_REMEDY = "Copy or download the checkpoint again, or compress the original model again."
-_PARTS = sorted({part for format in FORMATS.values() for part in format.parts})
+_PARTS = sorted({*SCALING_PARTS, *(part for format in LAYOUTS.values() for part in format.parts)})
 
 
-def prepare_for_checkpoint(
-    model: Any, manifest: Manifest, files: list[str], conversions: list[Any], matmul: str
-) -> None:
-    """Gives each compressed layer meta payloads of the shapes that the files hold."""
-    specs = read_specs(files)
-    layers, shared = linear_layers(model), shared_weights(model)
-    renamings = without_converters(conversions)
-    possible = {payload_name(name, part) for name in layers for part in _PARTS}
-    known = dict.fromkeys([*model.state_dict(), *possible], True)
-    in_model = _model_names(model, [*specs, *manifest], renamings, known)
-    found = {in_model[key]: spec for key, spec in specs.items()}
+class Found(NamedTuple):
+    """A compressed weight, its payloads in the files, and their names there."""
 
+    entry: Stored
+    parts: Tensors
+    keys: list[str]
+
+    @property
+    def files(self) -> str:
+        return ", ".join(dict.fromkeys(lazy.file for lazy in self.parts.values()))
+
+    def check_structure(self, name: str) -> None:
+        try:
+            self.entry.check_structure({part: lazy.read() for part, lazy in self.parts.items()})
+        except CheckpointError as error:
+            raise CheckpointError(
+                f"Cannot load {name} from {self.files}: {error}. {REMEDY}"
+            ) from None
+
+    def read(self) -> CompressedTensor:
+        return self.entry.holding({part: lazy.read() for part, lazy in self.parts.items()})
+
+
+def find_weights(
+    model: Any, manifest: Manifest, stored: Tensors, conversions: list[Any]
+) -> dict[str, Found]:
+    """By the model's names. Tied weights get the same payloads."""
+    slots, groups = weight_slots(model), tied_groups(model)
+    renamings, own = without_converters(conversions), model.state_dict()
+    possible = {payload_name(name, part) for name in slots for part in _PARTS}
+    known = dict.fromkeys([*own, *possible], True)
+    in_model = _model_names(model, [*stored, *manifest], renamings, known)
+    in_files = {in_model[key]: key for key in stored}
+
+    found: dict[str, Found] = {}
     for key, entry in manifest.items():
         name = in_model[key]
         if isinstance(entry, Dense):
-            if name in layers:
-                note_dense(layers[name], entry.reason)
-        elif name in known:  # Otherwise it belongs to a head that this class does not have.
-            if name not in layers or name in shared or not is_replaceable(layers[name]):
+            if name in slots:
+                note_dense(slots[name], entry.reason)
+        elif name in known and name not in found:  # Else it is of a head that this class lacks.
+            group = groups.get(name, (name,))
+            is_all = all(n in slots and slots[n].is_replaceable for n in group)
+            dense_twins = (n for n in group if n in in_files and in_files[n] not in manifest)
+            if not is_all or any(dense_twins):
                 raise CheckpointError(
-                    f"{key} is compressed, but in {type(model).__name__} it is tied to another "
-                    "weight or is no plain Linear layer. Load it with the class that saved it."
+                    f"{key} is compressed, but in {type(model).__name__} it is tied to a dense "
+                    "weight or is no plain layer. Load it with the class that saved it."
                 )
-            _prepare_layer(model, name, layers[name], entry, found, matmul)
+            copies = [_payloads_of(n, entry, stored, in_files) for n in group]
+            weight = _only_copy(group, copies, stored[key].file if key in stored else "config.json")
+            _check(name, slots[name], weight)
+            found |= dict.fromkeys(group, weight)
 
-    if strays := sorted(possible.intersection(found).difference(model.state_dict())):
+    listed = {payload_name(name, part) for name, weight in found.items() for part in weight.parts}
+    if strays := sorted(possible.intersection(in_files) - listed - own.keys()):
         raise CheckpointError(
-            f"The files hold {strays[0]}, which config.json's manifest does not list. {_REMEDY}"
+            f"{stored[in_files[strays[0]]].file} holds {strays[0]}, which config.json's manifest "
+            f"does not list. {REMEDY}"
         )
-    # Transformers reports an unexpected key under its new name, but without adjusting its prefix.
     guards = [key for key, entry in manifest.items() if isinstance(entry, Stored)]
-    reported = _model_names(model, guards, renamings, {}).values()
+    expect_unused(model, [*guards, NOTICE, TABLE], conversions)
+    return found
+
+
+def _payloads_of(name: str, entry: Stored, stored: Tensors, in_files: Mapping[str, str]) -> Found:
+    names = {part: payload_name(name, part) for part in entry.parts}
+    keys = {part: in_files[own] for part, own in names.items() if own in in_files}
+    return Found(entry, {part: stored[key] for part, key in keys.items()}, [*keys.values()])
+
+
+def _only_copy(group: tuple[str, ...], copies: list[Found], file: str) -> Found:
+    """Of weights that the model ties."""
+    present = [found for found in copies if found.parts]
+    if not present:
+        raise CheckpointError(
+            f"{file} has no payloads for {group[0]}. If it was tied to another weight when it "
+            f"was saved, load it with that class and config. If not, get the checkpoint again."
+        )
+    first, *others = present
+    for other in others:
+        if other.parts.keys() != first.parts.keys() or not all(
+            torch.equal(lazy.read(), other.parts[part].read()) for part, lazy in first.parts.items()
+        ):
+            raise untied_error(group)
+    return first
+
+
+def check_dense_shapes(
+    model: Any, stored: Tensors, manifest: Manifest, conversions: list[Any]
+) -> None:
+    """Transformers would raise its own error, and advise loading random weights instead."""
+    callers = (
+        frame.f_locals
+        for frame, _ in traceback.walk_stack(None)
+        if frame.f_code.co_name == "from_pretrained"
+    )
+    if any(arguments.get("ignore_mismatched_sizes") for arguments in callers):
+        return
+    own = model.state_dict()
+    dense = [key for key in stored if not isinstance(manifest.get(key), Stored)]
+    known = dict.fromkeys(own, True)
+    for key, name in _model_names(model, dense, without_converters(conversions), known).items():
+        if name in own:
+            check_shape(key, torch.Size(stored[key].spec.shape), own[name].shape)
+
+
+def check_contents(found: Mapping[str, Found], stored: Tensors, manifest: Manifest | None) -> None:
+    """Reads the files themselves, so offloaded weights are covered. No manifest, no checksums."""
+    if manifest is not None:
+        verify(stored, manifest)
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        list(pool.map(Found.check_structure, found.values(), found))
+
+
+def expect_unused(model: Any, keys: Iterable[str], conversions: list[Any]) -> None:
+    # Transformers reports an unexpected key under its new name, but without adjusting its prefix.
+    reported = _model_names(model, keys, without_converters(conversions), {}).values()
     model._keys_to_ignore_on_load_unexpected = {
         *(model._keys_to_ignore_on_load_unexpected or ()),
         *(f"^{re.escape(name)}$" for name in reported),
-        re.escape(NOTICE),
     }
+
+
+def _check(name: str, slot: Slot, found: Found) -> None:
+    *leading, rows, cols = found.entry.matrix.shape
+    shape = (*leading, cols, rows) if slot.is_transposed else (*leading, rows, cols)
+    check_shape(name, torch.Size(shape), slot.weight.shape)
+    try:
+        found.entry.check({part: lazy.spec for part, lazy in found.parts.items()})
+    except CheckpointError as error:
+        raise CheckpointError(f"Cannot load {name} from {found.files}: {error}. {REMEDY}") from None
+
+
+def make_room(model: Any, found: Mapping[str, Found], matmul: str) -> None:
+    """Gives each compressed module meta payloads of the shapes that the files hold."""
+    slots = weight_slots(model)
+    for name, (entry, parts, _) in found.items():
+        specs = {part: lazy.spec for part, lazy in parts.items()}
+        payloads = {p: torch.empty(s.shape, dtype=s.dtype, device="meta") for p, s in specs.items()}
+        dtype = planned_dtype(model, name, slots[name].weight.dtype)
+        slots[name].compress(entry.holding(payloads), dtype, matmul)
+    tie_payloads(model)
 
 
 def planned_dtype(model: Any, name: str, default: torch.dtype) -> torch.dtype:
@@ -84,23 +194,3 @@ def _model_names(
         if names[key] not in known and key in known:
             names[key] = key
     return names
-
-
-def _prepare_layer(
-    model: Any, name: str, layer: Any, entry: Stored, found: dict[str, Spec], matmul: str
-) -> None:
-    shape = torch.Size(entry.matrix.shape)
-    check_shape(name, shape[::-1] if is_transposed(layer) else shape, layer.weight.shape)
-    format = FORMATS[entry.format]
-    names = {part: payload_name(name, part) for part in format.parts}
-    stored = {part: found[key] for part, key in names.items() if key in found}
-    try:
-        format.check_stored(entry.matrix, stored)
-    except CheckpointError as error:
-        raise CheckpointError(f"Cannot load {name}: {error}. {_REMEDY}") from None
-    payloads = {
-        part: torch.empty(spec.shape, dtype=spec.dtype, device="meta")
-        for part, spec in stored.items()
-    }
-    empty = CompressedTensor(entry.format, shape, entry.matrix.dtype, payloads)
-    compress_layer(layer, empty, planned_dtype(model, name, layer.weight.dtype), matmul)

@@ -9,8 +9,8 @@ from torch import nn
 
 from hf_sparse.bits.views import count_nonzero, dtype_name
 from hf_sparse.formats import DENSE
-from hf_sparse.integration.selection import linear_layers, why_dense
-from hf_sparse.nn.layers import CompressedLayer
+from hf_sparse.integration.selection import why_dense
+from hf_sparse.nn.slots import Slot, own_slots, weight_slots
 from hf_sparse.text import readable_size, table
 
 
@@ -95,23 +95,32 @@ class Report:
 
 def report(model: nn.Module) -> Report:
     """Describes each weight matrix of a dense or compressed model. Tied weights count once."""
-    linears = linear_layers(model)
-    layers, other_nbytes, seen = [], 0, set()
+    slots, layers, other_nbytes = weight_slots(model), [], 0
+    seen: set[int] = set()
     for prefix, module in model.named_modules():
-        if isinstance(module, CompressedLayer):
-            layers.append(_compressed_row(prefix, module))
-            seen |= {id(payload) for payload in module.compressed.payloads.values()}
+        for slot in (slot for slot in own_slots(module) if slot.is_compressed):
+            payloads = {id(payload) for payload in slot.stored.payloads.values()}
+            if not payloads <= seen:
+                layers.append(_compressed_row(f"{prefix}.{slot.attribute}".lstrip("."), slot))
+            seen |= payloads
         for name, tensor in module.named_parameters(prefix, recurse=False):
             if id(tensor) in seen:
                 continue
             seen.add(id(tensor))
+            local = tensor.to_local() if hasattr(tensor, "to_local") else tensor  # This rank's.
             if tensor.dim() < 2:
-                other_nbytes += tensor.nbytes
+                other_nbytes += local.nbytes
             else:
-                kind = "embedding" if isinstance(module, nn.Embedding) else "not a Linear layer"
-                note = (why_dense(module) or "") if name in linears else kind
-                layers.append(_dense_row(name.removesuffix(".weight"), tensor, note))
+                layers.append(
+                    _dense_row(name.removesuffix(".weight"), local, _note(slots.get(name)))
+                )
     return Report(tuple(layers), other_nbytes)
+
+
+def _note(slot: Slot | None) -> str:
+    if slot is None:
+        return "not a Linear layer"
+    return why_dense(slot) or ("embedding" if slot.is_embedding else "")
 
 
 def _sparsity(tensor: torch.Tensor) -> float | None:
@@ -125,17 +134,17 @@ def _dense_row(name: str, tensor: torch.Tensor, note: str) -> LayerReport:
     return LayerReport(name, DENSE, shape, dtype, _sparsity(tensor), nbytes, nbytes, note)
 
 
-def _compressed_row(name: str, layer: CompressedLayer) -> LayerReport:
-    compressed = layer.compressed
+def _compressed_row(name: str, slot: Slot) -> LayerReport:
+    compressed = slot.stored
     return LayerReport(
-        name,
+        name.removesuffix(".weight"),
         compressed.format,
-        tuple(layer.weight.shape),
-        dtype_name(compressed.dtype),
-        _sparsity(compressed.decompress()),
+        tuple(slot.weight.shape),
+        dtype_name(compressed.unscaled().dtype),
+        None if compressed.device.type == "meta" else _sparsity(compressed.decompress()),
         compressed.nbytes,
         compressed.shape.numel() * compressed.dtype.itemsize,
-        f"runs exact: {reason}" if (reason := layer.why_exact()) else "",
+        f"runs exact: {reason}" if (reason := slot.module.why_exact()) else "",
     )
 
 

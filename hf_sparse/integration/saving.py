@@ -4,11 +4,14 @@ from typing import Any
 
 import torch
 from transformers.core_model_loading import WeightConverter, revert_weight_conversion
+from transformers.integrations.accelerate import load_offloaded_parameter
+from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
-from hf_sparse.formats import Spec
-from hf_sparse.integration.manifest import Dense, Manifest, Stored
-from hf_sparse.integration.selection import linear_layers, why_dense
-from hf_sparse.nn.layers import CompressedLayer, compressed_layers
+from hf_sparse.formats import Stored
+from hf_sparse.integration.checksums import TABLE, make_table
+from hf_sparse.integration.manifest import Dense, Manifest
+from hf_sparse.integration.selection import why_dense
+from hf_sparse.nn.slots import compressed_slots, weight_slots
 
 # The name of a tensor that no model expects, so that stock Transformers prints it in its report.
 NOTICE = "THIS MODEL IS COMPRESSED: import hf_sparse before loading it"
@@ -24,7 +27,7 @@ def guard_tensors(model: Any) -> dict[str, torch.Tensor]:
 
     Stock Transformers would fill a missing weight with random numbers, but raises on a wrong shape.
     """
-    names = list(compressed_layers(model))
+    names = list(compressed_slots(model))
     return {name: torch.zeros(1, dtype=torch.uint8) for name in names + [NOTICE] * bool(names)}
 
 
@@ -36,21 +39,42 @@ def guard_when_nested(model: Any, state_dict: dict[str, Any], prefix: str, metad
 
 def drop_guards(model: Any, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
     """A load_state_dict hook. A real weight under a guard's name stays, and is reported."""
+    state_dict.pop(prefix + TABLE, None)
     for name, guard in guard_tensors(model).items():
         if getattr(state_dict.get(prefix + name), "shape", None) == guard.shape:
             del state_dict[prefix + name]
 
 
-def describe(model: Any) -> Manifest:
+def describe(model: Any, as_original: bool = True) -> Manifest:
     """The manifest of the model as it is now, under the names that its files will use."""
     entries: Manifest = {}
-    for name, layer in linear_layers(model).items():
-        if isinstance(layer, CompressedLayer):
-            stored = layer.compressed
-            entries[name] = Stored(stored.format, Spec(stored.dtype, tuple(stored.shape)))
-        elif reason := why_dense(layer):
+    for name, slot in weight_slots(model).items():
+        if slot.is_compressed:
+            entries[name] = Stored.describing(slot.stored)
+        elif reason := why_dense(slot):
             entries[name] = Dense(reason)
-    if without_converters(model._weight_conversions) != model._weight_conversions:
+    if (
+        not as_original
+        or without_converters(model._weight_conversions) != model._weight_conversions
+    ):
         return entries
     # With no converter, this only renames, and never looks at a value.
     return revert_weight_conversion(model, entries)  # type: ignore[arg-type]
+
+
+def checksum_table(model: Any, state: dict[str, Any], as_original: bool) -> torch.Tensor:
+    """For the tensors that `save_pretrained` will make of `state`, by following its steps."""
+    left_out = (*(model._keys_to_ignore_on_save or ()), TABLE)
+    kept = {name: tensor for name, tensor in state.items() if name not in left_out}
+    kept, manifest = remove_tied_weights_from_state_dict(kept, model), describe(model, as_original)
+
+    def read(name: str) -> torch.Tensor:
+        return load_offloaded_parameter(model, name) if kept[name].is_meta else kept[name]
+
+    if not as_original:
+        return make_table(kept, read, manifest)
+    if without_converters(model._weight_conversions) != model._weight_conversions:
+        converted = revert_weight_conversion(model, {name: read(name) for name in kept})
+        return make_table(converted, converted.__getitem__, manifest)
+    names: Any = revert_weight_conversion(model, {name: name for name in kept})  # type: ignore[misc]
+    return make_table(names, lambda key: read(names[key]), manifest)

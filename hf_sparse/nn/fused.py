@@ -16,6 +16,8 @@ MOST_ROWS_ON_CPU_WITH_16_BIT_MATMUL = 16
 
 def why_not_fused(compressed: CompressedTensor, dtype: torch.dtype) -> str | None:
     """Why this weight has no fused kernel for inputs of `dtype`, if it has none."""
+    if compressed.scaling is not None:
+        return "8-bit weights with scales have no fused kernel"
     if (
         compressed.format == DENSE
         or compressed.dtype not in FORMATS[compressed.format].fused_dtypes

@@ -25,6 +25,7 @@ from hf_sparse.bits.on_cpu.vectors import (
     widen_float16,
     zeros,
 )
+from hf_sparse.bits.runs import Runs
 from hf_sparse.bits.views import as_bits
 
 TILE_ROWS = 4
@@ -34,6 +35,7 @@ _LANES = 16
 _STRIDE = TILE_COLS + 32  # Rows 4096 bytes apart would compete for the same cache sets.
 _TILE_ITEMS = TILE_ROWS * _STRIDE
 _ROWS_PER_TASK = 16
+_WHOLE = np.zeros(1, np.int64), np.zeros(1, np.int64)
 
 Arrays = tuple[Any, ...]
 
@@ -83,11 +85,12 @@ def _dot_tile(tile: np.ndarray, width: int, x: np.ndarray, is_float16: bool) -> 
     return sum_lanes(*s0), sum_lanes(*s1), sum_lanes(*s2), sum_lanes(*s3)
 
 
-def _decode_rows(payloads: Arrays, first: int, rows: int, cols: int, out: np.ndarray) -> None:
-    for row in range(first, min(first + _ROWS_PER_TASK, rows), TILE_ROWS):
+def _decode_rows(payloads: Arrays, first: int, end: int, cols: int, out: np.ndarray) -> None:
+    for row in range(first, end, TILE_ROWS):
         for col in range(0, cols, TILE_COLS):
-            height, width = min(TILE_ROWS, rows - row), min(TILE_COLS, cols - col)
-            _decode_tile(payloads, cols, row, col, height, width, out[row * cols + col :], cols)
+            height, width = min(TILE_ROWS, end - row), min(TILE_COLS, cols - col)
+            at = (row - first) * cols + col
+            _decode_tile(payloads, cols, row, col, height, width, out[at:], cols)
 
 
 def _multiply_rows(
@@ -108,9 +111,23 @@ def _multiply_rows(
                     out[item, row + i] = out[item, row + i] + sums[i] if col else sums[i]
 
 
-def _decode(payloads: Arrays, rows: int, cols: int, out: np.ndarray) -> None:
-    for task in numba.prange((rows + _ROWS_PER_TASK - 1) // _ROWS_PER_TASK):
-        _decode_task(payloads, np.int64(task) * _ROWS_PER_TASK, rows, cols, out)
+def _decode(
+    payloads: Arrays,
+    sources: np.ndarray,
+    places: np.ndarray,
+    height: int,
+    rows: int,
+    cols: int,
+    out: np.ndarray,
+) -> None:
+    for task in numba.prange(len(sources) * ((height + _ROWS_PER_TASK - 1) // _ROWS_PER_TASK)):
+        # Runs take turns, so that skipped ones leave no thread idle.
+        within, run = divmod(np.int64(task), len(sources))
+        skipped = within * _ROWS_PER_TASK
+        if 0 <= sources[run] < rows:
+            first = sources[run] * height + skipped
+            end = min(first + min(_ROWS_PER_TASK, height - skipped), rows)
+            _decode_task(payloads, first, end, cols, out[(places[run] * height + skipped) * cols :])
 
 
 def _multiply(payloads: Arrays, x: np.ndarray, is_float16: bool, out: np.ndarray) -> None:
@@ -134,9 +151,11 @@ class TileKernels:
         self._decode = parallel_kernel(variant(_decode, label, _decode_task=decoding))
         self._multiply = parallel_kernel(variant(_multiply, label, _multiply_task=multiplying))
 
-    def decode(self, payloads: Arrays, out: torch.Tensor) -> None:
+    def decode(self, payloads: Arrays, out: torch.Tensor, runs: Runs | None) -> None:
+        rows, cols = out.shape
         prefer_huge_pages(out)
-        self._decode(payloads, *out.shape, as_bits(out).numpy().ravel())
+        chosen = (runs[0].numpy(), runs[1].numpy(), *runs[2:]) if runs else (*_WHOLE, rows, rows)
+        self._decode(payloads, *chosen, cols, as_bits(out).numpy().ravel())
 
     def multiply(
         self, payloads: Arrays, x: torch.Tensor, bias: torch.Tensor | None, rows: int

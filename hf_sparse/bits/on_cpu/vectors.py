@@ -23,6 +23,10 @@ class Vector(types.Type):
         self.bits, self.lanes, self.is_float = bits, lanes, is_float
         super().__init__(f"Vector({bits}, {lanes}, {is_float})")
 
+    @property
+    def nbytes(self) -> int:
+        return self.bits * self.lanes // 8
+
     def llvm(self) -> Any:
         return ir.VectorType(ir.FloatType() if self.is_float else ir.IntType(self.bits), self.lanes)
 
@@ -77,12 +81,13 @@ _define_operator(operator.rshift, "lshr")
 
 @intrinsic
 def load(typing_context: Any, array: Any, index: Any, kind: Any) -> Any:
-    """A vector from that element of the flattened array on. Nothing checks the bounds."""
+    """A vector from that element of the flattened array on."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         vector = kind.instance_type.llvm()
         address = builder.bitcast(
-            element_address(context, builder, signature, args, 8), vector.as_pointer()
+            element_address(context, builder, signature, args, 8, kind.instance_type.nbytes),
+            vector.as_pointer(),
         )
         return builder.load(address, align=1, typ=vector)
 
@@ -92,7 +97,7 @@ def load(typing_context: Any, array: Any, index: Any, kind: Any) -> Any:
 @intrinsic
 def store(typing_context: Any, array: Any, index: Any, vector: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        address = element_address(context, builder, signature, args, 8)
+        address = element_address(context, builder, signature, args, 8, vector.nbytes)
         builder.store(args[2], builder.bitcast(address, args[2].type.as_pointer()), align=1)
 
     return types.void(array, types.int64, vector), generate

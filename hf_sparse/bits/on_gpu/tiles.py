@@ -16,6 +16,7 @@ from hf_sparse.bits.on_gpu.exponents import multiply_escapes, write_escapes
 from hf_sparse.bits.on_gpu.launch import launch
 from hf_sparse.bits.on_gpu.loads import THREADS, down_rows
 from hf_sparse.bits.on_gpu.products import add_splits, dot
+from hf_sparse.bits.runs import Runs
 from hf_sparse.bits.segments import SEGMENT, segments_per_row
 from hf_sparse.bits.views import as_bits, ceil_div
 
@@ -27,7 +28,7 @@ Arguments = tuple[torch.Tensor | int, ...]
 
 @triton.jit
 def _own_block(
-    sizes: tl.tuple, ROWS: tl.constexpr, COLS: tl.constexpr, WIDE: tl.constexpr
+    program: tl.tensor, sizes: tl.tuple, ROWS: tl.constexpr, COLS: tl.constexpr, WIDE: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
     """The block's first row, height and places; the matrix's width; the first and end column.
 
@@ -37,10 +38,10 @@ def _own_block(
     rows, cols, span, splits = sizes
     offset_type: tl.constexpr = tl.int64 if WIDE else tl.int32
     cols = tl.cast(COLS if COLS else cols, offset_type)
-    row = (tl.program_id(0) // splits).to(tl.int64) * ROWS
+    row = (program // splits).to(tl.int64) * ROWS
     height = tl.minimum(rows - row, ROWS).to(tl.int32)
     places = tl.arange(0, ROWS) if COLS else tl.minimum(tl.arange(0, ROWS), height - 1)
-    col = (tl.program_id(0) % splits).to(offset_type) * span.to(offset_type)
+    col = (program % splits).to(offset_type) * span.to(offset_type)
     return row, height, places, cols, col, col + tl.minimum(span.to(offset_type), cols - col)
 
 
@@ -49,6 +50,7 @@ def _decode_kernel(
     out_ptr: tl.tensor,
     payloads: tl.tuple,
     escapes: tl.tuple,
+    runs: tl.tuple,
     rows: tl.tensor,
     cols: tl.tensor,
     span: tl.tensor,
@@ -60,9 +62,27 @@ def _decode_kernel(
     COLS: tl.constexpr,
     WIDE: tl.constexpr,
 ) -> None:
-    row, height, places, cols, first, end = _own_block((rows, cols, span, splits), ROWS, COLS, WIDE)
-    state = OPEN(payloads, row, places, cols, first)
+    """With `runs`, as in bits/runs.py, `rows` is the height of one."""
+    program = tl.program_id(0)
+    if len(runs) > 0:
+        height_of_run, per_run = rows, tl.cdiv(rows, ROWS) * splits
+        source, place = tl.load(runs[0] + program // per_run), tl.load(runs[1] + program // per_run)
+        program, skipped, out_skipped = program % per_run, source * rows, place * rows
+        if not COLS:  # Otherwise the last run is whole too.
+            rows = tl.minimum(rows, runs[2] - skipped).to(tl.int32)
+        if (
+            (source < 0)
+            | (source >= tl.cdiv(runs[2], height_of_run))
+            | (program // splits * ROWS >= rows)
+        ):
+            return
+    sizes = rows, cols, span, splits
+    row, height, places, cols, first, end = _own_block(program, sizes, ROWS, COLS, WIDE)
     out_ptr += row * cols
+    if len(runs) > 0:
+        row += skipped
+        out_ptr += out_skipped * cols
+    state = OPEN(payloads, row, places, cols, first)
     col = first
     while col < end:
         col = tl.multiple_of(col, STEP)
@@ -96,7 +116,8 @@ def _multiply_kernel(
     WIDE: tl.constexpr,
     BATCH: tl.constexpr,
 ) -> None:
-    row, height, places, cols, col, end = _own_block((rows, cols, span, splits), ROWS, COLS, WIDE)
+    sizes = rows, cols, span, splits
+    row, height, places, cols, col, end = _own_block(tl.program_id(0), sizes, ROWS, COLS, WIDE)
     state = OPEN(payloads, row, places, cols, col)
     items = tl.arange(0, BATCH)[None, :]
     at = items * cols + tl.arange(0, STEP)[:, None]
@@ -132,9 +153,13 @@ class TileReader(NamedTuple):
     ragged_rows: int  # As many as the registers allow where the matrix is not all whole tiles.
     step: int
 
-    def decode(self, payloads: Arguments, escapes: Arguments, out: torch.Tensor) -> None:
-        programs, sizes, options = self.plan(*out.shape)
-        launch(_decode_kernel, programs, as_bits(out), payloads, escapes, *sizes, **options)
+    def decode(
+        self, payloads: Arguments, escapes: Arguments, out: torch.Tensor, runs: Runs | None = None
+    ) -> None:
+        programs, sizes, options = self.plan(len(out), out.shape[1], runs)
+        chosen = (runs.sources, runs.places, runs.rows) if runs else ()
+        options["tight"] = runs is not None
+        launch(_decode_kernel, programs, as_bits(out), payloads, escapes, chosen, *sizes, **options)
 
     def multiply(
         self,
@@ -151,12 +176,16 @@ class TileReader(NamedTuple):
         launch(_multiply_kernel, programs, x, sums, payloads, escapes, batch, *sizes, **options)
         return add_splits(sums, bias, x.dtype)
 
-    def plan(self, rows: int, cols: int) -> tuple[int, tuple[int, ...], dict[str, Any]]:
+    def plan(
+        self, rows: int, cols: int, runs: Runs | None = None
+    ) -> tuple[int, tuple[int, ...], dict[str, Any]]:
         """The number of programs, and the kernels' sizes and constants, for this shape."""
         # Ragged tiles take an address for each row, and unaligned ones for each weight.
-        is_whole = rows % self.rows == 0 and cols % self.step == 0
-        height = self.rows if is_whole else self.ragged_rows if cols % 16 == 0 else self.rows // 4
-        blocks = ceil_div(rows, height)
+        total, rows = (runs.rows, runs.height) if runs else (rows, rows)
+        is_whole = rows % self.rows == 0 and total % rows == 0 and cols % self.step == 0
+        is_low = cols % 16 != 0 or (runs is not None and rows < self.ragged_rows)
+        height = self.rows if is_whole else self.rows // 4 if is_low else self.ragged_rows
+        blocks = ceil_div(rows, height) * (len(runs.sources) if runs else 1)
         span = SEGMENT * ceil_div(segments_per_row(cols), ceil_div(_PROGRAMS, blocks))
         splits = ceil_div(cols, span)
         options = {

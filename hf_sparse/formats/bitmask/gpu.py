@@ -20,6 +20,7 @@ from hf_sparse.bits.on_gpu.instructions import (
 )
 from hf_sparse.bits.on_gpu.loads import load_starts, load_tile
 from hf_sparse.bits.on_gpu.tiles import TileReader
+from hf_sparse.bits.runs import Runs
 from hf_sparse.formats.bitmask import layout
 from hf_sparse.formats.bitmask.reference import encode
 
@@ -106,8 +107,8 @@ def _read_tile(
 READER = TileReader(_open_rows, _read_tile, rows=64, ragged_rows=32, step=256)
 
 
-def decode(payloads: Sequence[torch.Tensor], out: torch.Tensor) -> None:
-    READER.decode(tuple(payloads), (), out)
+def decode(payloads: Sequence[torch.Tensor], out: torch.Tensor, runs: Runs | None = None) -> None:
+    READER.decode(tuple(payloads), (), out, runs)
 
 
 def multiply(

@@ -16,8 +16,15 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
-from hf_sparse.bits.segments import index_shapes, segments_per_tile
-from hf_sparse.bits.views import bits_dtype, ceil_div, count_nonzero
+from hf_sparse.backend import load_kernels
+from hf_sparse.bits.segments import (
+    build_index,
+    count_ones_by_segment,
+    index_shapes,
+    segments_per_tile,
+    starts_of,
+)
+from hf_sparse.bits.views import bits_dtype, ceil_div
 from hf_sparse.formats.base import SparseFormat, Spec
 
 PADDING = 8
@@ -30,8 +37,8 @@ class Bitmask(SparseFormat):
     parts = ("values", "mask", "offsets", "bases")
     typical_sparsity = 0.5
 
-    def least_nbytes(self, matrix: torch.Tensor) -> int:
-        return count_nonzero(matrix) * matrix.itemsize + matrix.numel() // 8
+    def least_nbytes(self, matrix: Spec, nonzeros: int) -> int:
+        return nonzeros * matrix.dtype.itemsize + math.prod(matrix.shape) // 8
 
     def expected_specs(self, matrix: Spec, stored: Mapping[str, Spec]) -> Sequence[Spec]:
         rows, cols = matrix.shape
@@ -43,3 +50,26 @@ class Bitmask(SparseFormat):
             Spec(torch.int16, offsets),
             Spec(torch.int64, bases),
         )
+
+    def count_values(self, places: Sequence[torch.Tensor], matrix: Spec) -> int | None:
+        from hf_sparse.formats.bitmask import checks  # Which imports numba.
+
+        mask, offsets, bases = (part.numpy() for part in places)
+        count, last_bits = checks.count_values(mask, offsets, bases), matrix.shape[1] % 8
+        return (
+            None
+            if count < 0 or (last_bits and (mask[:, -1] >> last_bits).any())
+            else count + PADDING
+        )
+
+    def values_before(
+        self, places: Sequence[torch.Tensor], rows: torch.Tensor, cols: int
+    ) -> torch.Tensor:
+        _, offsets, bases = places
+        return bases[rows * offsets.shape[1] // PER_TILE] + (offsets[rows, 0].long() & 0xFFFF)
+
+    def expand(self, values: torch.Tensor, mask: torch.Tensor, out: torch.Tensor) -> None:
+        """Decodes on the CPU from a mask, and exactly as many integers as it has bits set."""
+        index = build_index(starts_of(count_ones_by_segment(mask)), PER_TILE)
+        payloads = (torch.cat([values, values.new_zeros(PADDING)]), mask, *index)
+        load_kernels(self.package, "cpu").decode(payloads, out)

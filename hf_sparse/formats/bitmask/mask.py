@@ -3,17 +3,9 @@
 import torch
 
 from hf_sparse.bits import segment_packbits
-from hf_sparse.bits.segments import SEGMENT, build_index, segments_per_row, starts_of
+from hf_sparse.bits.segments import build_index, count_ones_by_segment, segments_per_row, starts_of
 from hf_sparse.bits.views import bits_dtype, ceil_div, is_nonzero, row_chunks
 from hf_sparse.formats.bitmask.layout import PADDING, PER_TILE
-
-
-def _count_segments(mask: torch.Tensor) -> torch.Tensor:
-    counts = mask - (mask >> 1 & 0x55)
-    counts = (counts & 0x33) + (counts >> 2 & 0x33)
-    counts = counts + (counts >> 4) & 0x0F
-    padded = torch.nn.functional.pad(counts, (0, -mask.shape[1] % (SEGMENT // 8)))
-    return padded.view(len(mask), -1, SEGMENT // 8).sum(-1)
 
 
 def encode_mask(matrix: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -25,7 +17,7 @@ def encode_mask(matrix: torch.Tensor) -> tuple[torch.Tensor, ...]:
         flags = is_nonzero(matrix[chunk])
         row_bounds = torch.arange(len(flags) + 1, device=matrix.device) * cols
         mask[chunk] = segment_packbits(flags, row_bounds, "little")[0].view(len(flags), -1)
-        counts[chunk] = _count_segments(mask[chunk])
+        counts[chunk] = count_ones_by_segment(mask[chunk])
     offsets, bases = build_index(starts_of(counts), PER_TILE)
     nonzeros = int(counts.sum())
     values = matrix.new_empty(nonzeros + PADDING, dtype=bits_dtype(matrix.dtype))

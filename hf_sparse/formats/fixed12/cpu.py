@@ -21,6 +21,7 @@ from hf_sparse.bits.on_cpu.vectors import (
     shuffle_bytes,
     view,
 )
+from hf_sparse.bits.runs import Runs
 from hf_sparse.bits.views import ceil_div
 from hf_sparse.formats.fixed12.layout import choose_codes
 
@@ -86,8 +87,8 @@ def _arrays(payloads: Sequence[torch.Tensor]) -> Arrays:
     return codes.view(np.uint8), table.view(np.uint8), raw.view(np.uint8), escapes, starts
 
 
-def decode(payloads: Sequence[torch.Tensor], out: torch.Tensor) -> None:
-    _KERNELS.decode(_arrays(payloads), out)
+def decode(payloads: Sequence[torch.Tensor], out: torch.Tensor, runs: Runs | None = None) -> None:
+    _KERNELS.decode(_arrays(payloads), out, runs)
 
 
 def multiply(

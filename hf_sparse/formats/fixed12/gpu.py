@@ -10,6 +10,7 @@ from hf_sparse.bits.on_gpu.exponents import merge_with_raw
 from hf_sparse.bits.on_gpu.instructions import pick_bytes, side_by_side
 from hf_sparse.bits.on_gpu.loads import load_tile
 from hf_sparse.bits.on_gpu.tiles import TileReader
+from hf_sparse.bits.runs import Runs
 from hf_sparse.formats.base import encode_on_cpu
 
 
@@ -53,8 +54,8 @@ def encode(matrix: torch.Tensor) -> tuple[torch.Tensor, ...]:
     return encode_on_cpu(__package__, matrix)
 
 
-def decode(payloads: Sequence[torch.Tensor], out: torch.Tensor) -> None:
-    READER.decode(tuple(payloads[:3]), tuple(payloads[3:]), out)
+def decode(payloads: Sequence[torch.Tensor], out: torch.Tensor, runs: Runs | None = None) -> None:
+    READER.decode(tuple(payloads[:3]), tuple(payloads[3:]), out, runs)
 
 
 def multiply(

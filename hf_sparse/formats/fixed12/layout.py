@@ -7,6 +7,7 @@ raw, escapes, escape_starts            see bits/exponents.py
 Code 0 is symbol 0, which zeros and escapes have. The others are the 15 commonest symbols.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -27,10 +28,11 @@ def choose_codes(histogram: np.ndarray) -> tuple[np.ndarray, np.ndarray, torch.T
 class Fixed12(ExponentFormat):
     name = "fixed12"
     version = 1
+    spare_bits = 0.125
     parts = ("codes", "table", *ExponentFormat.parts)
 
-    def least_nbytes(self, matrix: torch.Tensor) -> int:
-        return matrix.numel() * 12 // 8
+    def least_nbytes(self, matrix: Spec, nonzeros: int) -> int:
+        return math.prod(matrix.shape) * 12 // 8
 
     def expected_specs(self, matrix: Spec, stored: Mapping[str, Spec]) -> Sequence[Spec]:
         rows, cols = matrix.shape

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from hf_sparse.bits.exponents import ESCAPE_BITS
+from hf_sparse.bits.prefix_codes import limited_lengths
 
 # Either way a 32-bit window holds four codes. The smaller table spans two cache lines, not four.
 USUAL_LIMIT = 7
@@ -30,26 +31,6 @@ class Code(NamedTuple):
 
 def limit_of(table: torch.Tensor | np.ndarray) -> int:
     return table.shape[0].bit_length() - 1
-
-
-def limited_lengths(histogram: np.ndarray, limit: int) -> np.ndarray:
-    """Optimal code lengths of at most `limit` bits, by Larmore and Hirschberg's package-merge."""
-    used = np.flatnonzero(histogram)
-    used = used[np.argsort(histogram[used], kind="stable")]
-    # An item is its weight times two, plus one for a package, so that leaves win ties.
-    levels = [[2 * weight for weight in histogram[used].tolist()]]
-    for _ in range(limit - 1):
-        pairs = zip(levels[-1][::2], levels[-1][1::2], strict=False)
-        levels.append(sorted(levels[0] + [(a & ~1) + b | 1 for a, b in pairs]))
-    leaves_taken = []
-    taken = max(1, 2 * len(used) - 2)  # A lone symbol still gets one bit.
-    for level in reversed(levels):
-        packages = sum([item & 1 for item in level[:taken]])
-        leaves_taken.append(taken - packages)
-        taken = 2 * packages
-    lengths = np.zeros(len(histogram), np.int64)
-    lengths[used] = (np.arange(len(used))[:, None] < leaves_taken).sum(1)
-    return lengths
 
 
 def build_code(histogram: np.ndarray) -> Code:

@@ -21,6 +21,7 @@ from hf_sparse.bits.on_cpu.segments import segment_start
 from hf_sparse.bits.on_cpu.threads import inner_kernel, serial_kernel
 from hf_sparse.bits.on_cpu.tiles import TILE_COLS, TILE_ROWS, Arrays, TileKernels
 from hf_sparse.bits.on_cpu.vectors import U8X32, load
+from hf_sparse.bits.runs import Runs
 from hf_sparse.formats.huffman.code import limit_of
 from hf_sparse.formats.huffman.cpu_encode import encode
 from hf_sparse.formats.huffman.layout import PER_TILE
@@ -146,8 +147,8 @@ def _arrays(payloads: Sequence[torch.Tensor]) -> Arrays:
     return codes, wide, offsets, bases, raw.view(np.uint8), escapes, starts
 
 
-def decode(payloads: Sequence[torch.Tensor], out: torch.Tensor) -> None:
-    _KERNELS.decode(_arrays(payloads), out)
+def decode(payloads: Sequence[torch.Tensor], out: torch.Tensor, runs: Runs | None = None) -> None:
+    _KERNELS.decode(_arrays(payloads), out, runs)
 
 
 def multiply(

@@ -22,6 +22,7 @@ from hf_sparse.bits.on_gpu.instructions import (
 )
 from hf_sparse.bits.on_gpu.loads import load_starts
 from hf_sparse.bits.on_gpu.tiles import Arguments, TileReader
+from hf_sparse.bits.runs import Runs
 from hf_sparse.formats.base import encode_on_cpu
 from hf_sparse.formats.huffman import layout
 from hf_sparse.formats.huffman.code import limit_of
@@ -124,8 +125,8 @@ def _arguments(payloads: Sequence[torch.Tensor]) -> tuple[Arguments, Arguments]:
     return (*payloads[:5], limit_of(payloads[1])), tuple(payloads[5:])
 
 
-def decode(payloads: Sequence[torch.Tensor], out: torch.Tensor) -> None:
-    READER.decode(*_arguments(payloads), out)
+def decode(payloads: Sequence[torch.Tensor], out: torch.Tensor, runs: Runs | None = None) -> None:
+    READER.decode(*_arguments(payloads), out, runs)
 
 
 def multiply(

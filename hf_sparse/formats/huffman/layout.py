@@ -29,10 +29,11 @@ def code_words(bits: int) -> int:
 class Huffman(ExponentFormat):
     name = "huffman"
     version = 1
+    spare_bits = 2.0
     parts = ("codes", "table", "offsets", "bases", *ExponentFormat.parts)
 
-    def least_nbytes(self, matrix: torch.Tensor) -> int:
-        return matrix.numel() * 9 // 8 + (2 << USUAL_LIMIT)
+    def least_nbytes(self, matrix: Spec, nonzeros: int) -> int:
+        return math.prod(matrix.shape) * 9 // 8 + (2 << USUAL_LIMIT)
 
     def expected_specs(self, matrix: Spec, stored: Mapping[str, Spec]) -> Sequence[Spec]:
         rows, cols = matrix.shape
@@ -45,3 +46,10 @@ class Huffman(ExponentFormat):
             Spec(torch.int64, bases),
             *super().expected_specs(matrix, stored),
         )
+
+    def find_fault(self, payloads: Sequence[torch.Tensor], matrix: Spec) -> str | None:
+        from hf_sparse.formats.huffman import checks  # Which imports numba.
+
+        codes, table, offsets, bases = payloads[:4]
+        fault = checks.find_fault(codes, table, offsets, bases, matrix.shape[1])
+        return fault or super().find_fault(payloads, matrix)

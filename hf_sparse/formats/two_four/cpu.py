@@ -10,6 +10,7 @@ from hf_sparse.bits.on_cpu.intrinsics import prefetch
 from hf_sparse.bits.on_cpu.threads import inner_kernel, parallel_kernel
 from hf_sparse.bits.on_cpu.tiles import TILE_ROWS, Arrays, TileKernels
 from hf_sparse.bits.on_cpu.vectors import U8X16, concatenate, load, shuffle_bytes, store
+from hf_sparse.bits.runs import Runs
 from hf_sparse.bits.views import as_bits, magnitude_bits
 from hf_sparse.formats.two_four.layout import POSITION_CODES, empty_payloads
 
@@ -101,8 +102,8 @@ def _decode_tile(
 _KERNELS = TileKernels(_decode_tile)
 
 
-def decode(payloads: Sequence[torch.Tensor], out: torch.Tensor) -> None:
-    _KERNELS.decode(tuple(map(torch.Tensor.numpy, payloads)), out)
+def decode(payloads: Sequence[torch.Tensor], out: torch.Tensor, runs: Runs | None = None) -> None:
+    _KERNELS.decode(tuple(map(torch.Tensor.numpy, payloads)), out, runs)
 
 
 def multiply(

@@ -9,6 +9,7 @@ import triton.language as tl
 from hf_sparse.bits.on_gpu.instructions import alternate_columns, halves, pick_bytes, side_by_side
 from hf_sparse.bits.on_gpu.loads import load_tile
 from hf_sparse.bits.on_gpu.tiles import TileReader
+from hf_sparse.bits.runs import Runs
 from hf_sparse.formats.two_four.reference import encode
 
 __all__ = ["decode", "encode", "multiply"]
@@ -64,8 +65,8 @@ def _read_tile(
 READER = TileReader(_open_rows, _read_tile, rows=64, ragged_rows=64, step=128)
 
 
-def decode(payloads: Sequence[torch.Tensor], out: torch.Tensor) -> None:
-    READER.decode(tuple(payloads), (), out)
+def decode(payloads: Sequence[torch.Tensor], out: torch.Tensor, runs: Runs | None = None) -> None:
+    READER.decode(tuple(payloads), (), out, runs)
 
 
 def multiply(

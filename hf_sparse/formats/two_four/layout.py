@@ -12,11 +12,12 @@ The first position is always the lower. A group with fewer than two nonzeros mak
 with its first zeros.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 
 import torch
 
-from hf_sparse.bits.views import bits_dtype, ceil_div
+from hf_sparse.bits.views import bits_dtype, ceil_div, row_chunks
 from hf_sparse.errors import FormatError
 from hf_sparse.formats.base import SparseFormat, Spec
 from hf_sparse.patterns import first_violation
@@ -42,8 +43,8 @@ class TwoFour(SparseFormat):
     parts = ("values", "positions")
     typical_sparsity = "2:4"
 
-    def least_nbytes(self, matrix: torch.Tensor) -> int:
-        return matrix.nbytes // 2 + matrix.numel() // 8
+    def least_nbytes(self, matrix: Spec, nonzeros: int) -> int:
+        return math.prod(matrix.shape) * (4 * matrix.dtype.itemsize + 1) // 8
 
     def expected_specs(self, matrix: Spec, stored: Mapping[str, Spec]) -> Sequence[Spec]:
         rows, cols = matrix.shape
@@ -51,6 +52,24 @@ class TwoFour(SparseFormat):
             Spec(bits_dtype(matrix.dtype), (rows, cols // 2)),
             Spec(torch.uint8, (rows, ceil_div(cols, 8))),
         )
+
+    def count_values(self, places: Sequence[torch.Tensor], matrix: Spec) -> int | None:
+        """Backends would disagree about a group whose first position is not the lower."""
+        rows, cols = matrix.shape
+        for chunk in row_chunks(places[0]):
+            codes = places[0][chunk].numpy()
+            # In each half of a byte, bit 2 of 3 + second - first.
+            ordered = (codes >> 2 & 0x33) + 0x33 - (codes & 0x33) & 0x44
+            if cols % 8:
+                ordered[:, -1] |= 0x40
+            if ordered.min() != 0x44:
+                return None
+        return rows * cols // 2
+
+    def values_before(
+        self, places: Sequence[torch.Tensor], rows: torch.Tensor, cols: int
+    ) -> torch.Tensor:
+        return rows * (cols // 2)
 
     def check_layout(self, matrix: Spec) -> None:
         super().check_layout(matrix)
@@ -61,9 +80,8 @@ class TwoFour(SparseFormat):
             )
 
     def check_values(self, matrix: torch.Tensor) -> None:
-        if bad := first_violation(matrix, kept=2, group=4):
+        if bad := first_violation(matrix, "2:4"):
             raise FormatError(
-                f"the weight is not 2:4: row {bad.row}, group {bad.column // 4} (inputs "
-                f"{bad.column} to {bad.column + 3}) has {bad.nonzeros} nonzeros. Use "
-                'format="auto" or "bitmask", or prune="2:4", which changes the weights.'
+                f'the weight is not 2:4: {bad}. Use format="auto" or "bitmask", or prune="2:4", '
+                "which changes the weights."
             )

@@ -1,0 +1,67 @@
+"""Reads a setting's value from text, the same way for a flag and for a recipe.
+
+Whatever needs torch is imported on use, so that `--help` answers at once.
+"""
+
+from hf_sparse.text import one_of
+
+PROJECTS = ("compressed-tensors", "dfloat11")
+DTYPES = ("bfloat16", "float16", "float32")
+
+
+def format_name(text: str) -> str:
+    return stored_format(text, "auto")
+
+
+def stored_format(text: str, *others: str) -> str:
+    from hf_sparse.formats import FORMATS
+
+    return one_of(text.replace(" ", ""), (*others, *FORMATS), "format")
+
+
+def method(text: str) -> str:
+    from hf_sparse.pruning.methods import METHODS
+
+    return one_of(text, METHODS, "pruning method")
+
+
+def project(text: str) -> str:
+    return one_of(text, PROJECTS, "export format")
+
+
+def dtype(text: str) -> str:
+    return one_of(text, DTYPES, "dtype")
+
+
+def switch(text: str) -> bool:
+    return one_of(text, ("true", "false", "yes", "no", "on", "off"), "value") in (
+        "true",
+        "yes",
+        "on",
+    )
+
+
+def sparsity(text: str) -> float | str:
+    from hf_sparse.patterns import parse_sparsity
+
+    return parse_sparsity(text).setting
+
+
+def positive(text: str) -> int:
+    if not text.strip().isdecimal() or int(text) < 1:
+        raise ValueError(f"{text!r} is not a whole number above 0.")
+    return int(text)
+
+
+def override(text: str) -> tuple[str, str]:
+    pattern, _, format = text.rpartition("=")
+    if not pattern:
+        raise ValueError(f"{text!r} is not PATTERN=FORMAT.")
+    return pattern, format_name(format)
+
+
+def shape(text: str) -> tuple[int, int]:
+    rows, times, cols = text.lower().partition("x")
+    if not times:
+        raise ValueError(f"{text!r} is not OUTPUTSxINPUTS, such as 14336x4096.")
+    return positive(rows), positive(cols)

@@ -1,0 +1,69 @@
+"""Compares a compressed checkpoint with its original, one tensor at a time."""
+
+from collections.abc import Iterator
+
+import torch
+from tqdm import tqdm
+
+from hf_sparse.bits.views import as_bits, is_nonzero, matrix_shape, row_chunks
+from hf_sparse.formats import LAYOUTS
+from hf_sparse.integration.checkpoint import Checkpoint
+from hf_sparse.integration.tying import tied_groups
+from hf_sparse.interop.compressed_tensors.settings import Settings
+from hf_sparse.interop.tensors import Lazy
+
+
+def unused_tensors(checkpoint: Checkpoint) -> list[str]:
+    return sorted(key for key in checkpoint.tensors if not checkpoint.outline.saved_name(key))
+
+
+def differences(
+    copy: Checkpoint, original: Checkpoint, cast: torch.dtype | None, may_be_pruned: bool = False
+) -> Iterator[tuple[str, str]]:
+    """Each tensor that differs, and how. With `may_be_pruned`, a zero stands for any weight."""
+    outline = copy.outline
+    groups = tied_groups(outline.model)
+    ours, theirs = (
+        {name: lazy for key, lazy in side.tensors.items() if (name := outline.saved_name(key))}
+        for side in (copy, original)
+    )
+    for name in tqdm(sorted({*ours, *theirs}), desc="Comparing"):
+        names = [name, *map(outline.saved_name, groups.get(outline.renamed(name), ()))]
+        found, expected = (
+            next((side[n] for n in names if n in side), None) for side in (ours, theirs)
+        )
+        if found is None or expected is None:
+            yield name, "only one of the models has it"
+        elif found.spec.shape != expected.spec.shape:
+            yield name, f"shape {list(found.spec.shape)}, not {list(expected.spec.shape)}"
+        elif not _is_comparable(found.spec.dtype, expected.spec.dtype, cast):
+            yield name, f"dtype {found.spec.dtype}, not {expected.spec.dtype}"
+        else:
+            keeps_sign = not isinstance(copy.foreign, Settings) and (
+                found.format not in LAYOUTS or LAYOUTS[found.format].keeps_negative_zero
+            )
+            if count := _count_different(found, expected, keeps_sign, may_be_pruned):
+                yield name, f"{count} of {torch.Size(found.spec.shape).numel()} values differ"
+
+
+def _is_comparable(found: torch.dtype, expected: torch.dtype, cast: torch.dtype | None) -> bool:
+    """Models widen some tensors of their own accord, which loses nothing."""
+    return found in (expected, cast) or torch.promote_types(found, expected) == found
+
+
+def _count_different(found: Lazy, expected: Lazy, keeps_sign: bool, may_be_pruned: bool) -> int:
+    ours, theirs = (
+        lazy.read().reshape(matrix_shape(lazy.spec.shape)) for lazy in (found, expected)
+    )
+    count = 0
+    for rows in row_chunks(ours):
+        own, wanted = ours[rows], theirs[rows].to(ours.dtype)
+        if torch.equal(as_bits(own), as_bits(wanted)):
+            continue
+        differs = as_bits(own) != as_bits(wanted)
+        if may_be_pruned:
+            differs &= is_nonzero(own)
+        elif not keeps_sign:
+            differs &= is_nonzero(own) | is_nonzero(wanted)
+        count += int(differs.count_nonzero())
+    return count

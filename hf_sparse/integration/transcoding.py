@@ -1,0 +1,133 @@
+"""Loads a foreign checkpoint as if it were a dense one that is compressed on the fly.
+
+Transformers then reads one tensor at a time. For a checkpoint that it takes to be quantized already
+it reads ahead in threads, which would pile dense tensors up on the device.
+"""
+
+import copy
+import math
+import warnings
+from collections import Counter
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import GenerationConfig
+from transformers.utils import GENERATION_CONFIG_NAME
+
+from hf_sparse.formats import Spec
+from hf_sparse.integration.checkpoint import Checkpoint
+from hf_sparse.integration.compressing import StillQuantized
+from hf_sparse.integration.config import SparseConfig
+from hf_sparse.integration.foreign import DFloat11
+from hf_sparse.integration.origin import origin_at, public_name
+from hf_sparse.integration.outline import Outline
+from hf_sparse.integration.selection import select_targets, warn
+from hf_sparse.integration.tying import tied_groups
+from hf_sparse.integration.uploading import add_card_on_push
+from hf_sparse.interop.tensors import Lazy
+from hf_sparse.nn.slots import weight_slots
+
+
+class _Slice:
+    """Read as Transformers reads a safetensors file's tensor."""
+
+    def __init__(self, lazy: Lazy, keeps_codes: bool) -> None:
+        self._lazy, self._keeps_codes = lazy, keeps_codes
+        self.dtype, self.shape = lazy.spec.dtype, torch.Size(lazy.spec.shape)
+
+    def get_shape(self) -> list[int]:
+        return list(self.shape)
+
+    def __getitem__(self, index: Any) -> Any:
+        if self._keeps_codes and self._lazy.read_quantized and index is ...:
+            return StillQuantized(self._lazy.read_quantized())
+        return self._lazy.read()[index]
+
+
+def load_foreign(
+    checkpoint: Checkpoint,
+    model_class: Any,
+    config: Any,
+    settings: SparseConfig | None,
+    kwargs: dict[str, Any],
+) -> Any:
+    """Without `settings`, the model is dense."""
+    tensors, location = checkpoint.tensors, checkpoint.location
+    outline = checkpoint.outline
+    tied = tied_groups(outline.model)
+    ends = [lazy for key, lazy in tensors.items() if outline.renamed(key) in tied]
+    if len(ends) > 1 and any(lazy.read_quantized for lazy in ends):  # Quantizing made them differ.
+        config = copy.deepcopy(config)
+        config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
+    if model_class is not checkpoint.saving_class or config is not checkpoint.config:
+        outline = checkpoint.outline_for(model_class, config)
+    quantized = [key for key, lazy in tensors.items() if lazy.read_quantized]
+    kept = _among_targets(quantized, outline, settings) if settings and quantized else set()
+    if settings and (widened := [key for key in quantized if key not in kept]):
+        warn(
+            f"{len(widened)} 8-bit weights were dequantized, first {widened[0]}: only a compressed "
+            "Linear layer keeps its codes."
+        )
+
+    if kwargs.get("dtype", kwargs.pop("torch_dtype", None)) in (None, "auto"):
+        kwargs["dtype"] = _saved_dtype(checkpoint)
+    has_own_generation_config = kwargs.get("generation_config") is not None
+    loaded = type(outline.model).from_pretrained(
+        None,
+        config=config,
+        state_dict={key: _Slice(lazy, key in kept) for key, lazy in tensors.items()},
+        **kwargs | {"quantization_config": settings},
+    )
+    model = loaded[0] if kwargs.get("output_loading_info") else loaded
+    model.name_or_path = model.config.name_or_path = location.name
+    if settings:
+        origin = origin_at(location)
+        model.hf_quantizer.quantization_config.base_model = public_name(origin)
+        add_card_on_push(model, origin)
+    saved = location.file(GENERATION_CONFIG_NAME)
+    if saved and model.can_generate() and not has_own_generation_config:
+        model.generation_config = GenerationConfig.from_pretrained(Path(saved).parent)
+    return loaded
+
+
+def has_compressed_ends(checkpoint: Checkpoint) -> bool:
+    """Whether it is foreign, and has its embeddings or its head compressed."""
+    if not checkpoint.foreign:
+        return False
+    model = checkpoint.outline.model
+    ends = {
+        name
+        for name, slot in weight_slots(model).items()
+        if slot.is_embedding or slot.module is model.get_output_embeddings()
+    }
+    compressed = (key for key, lazy in checkpoint.tensors.items() if lazy.format)
+    return any(checkpoint.outline.renamed(key) in ends for key in compressed)
+
+
+def _among_targets(keys: list[str], outline: Outline, settings: SparseConfig) -> set[str]:
+    with warnings.catch_warnings():  # Loading gives them again.
+        warnings.simplefilter("ignore")
+        targets = select_targets(outline.model, settings)
+    layers = {
+        name
+        for name, target in targets.items()
+        if target.slot.is_linear and target.group == (name,)
+    }
+    return {key for key in keys if outline.own_name(key) in layers}
+
+
+def _saved_dtype(checkpoint: Checkpoint) -> torch.dtype:
+    if isinstance(checkpoint.foreign, DFloat11):
+        return torch.bfloat16
+    return checkpoint.config.dtype or main_dtype(lazy.spec for lazy in checkpoint.tensors.values())
+
+
+def main_dtype(specs: Iterable[Spec]) -> torch.dtype:
+    """That of most weights."""
+    sizes: Counter[torch.dtype] = Counter()
+    for spec in specs:
+        if spec.dtype.is_floating_point:
+            sizes[spec.dtype] += math.prod(spec.shape)
+    return max(sizes, key=sizes.__getitem__, default=torch.float32)

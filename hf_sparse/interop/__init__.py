@@ -1,0 +1,1 @@
+"""Other projects' checkpoints, read as and written from dense tensors, one at a time."""

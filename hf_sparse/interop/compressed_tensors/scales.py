@@ -1,0 +1,128 @@
+"""Joins 8-bit weights to their scales. The compressed-tensors library reads the schemes."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from hf_sparse.bits.views import ceil_div, dtype_name
+from hf_sparse.errors import CheckpointError
+from hf_sparse.formats import CODE_DTYPES, SCALE_DTYPES, Quantized, Spec
+from hf_sparse.interop.patterns import matches
+from hf_sparse.interop.tensors import REMEDY, Lazy, Tensors
+
+# The library's models refuse some fields that its older releases wrote. These are all that matter.
+_FIELDS = ("num_bits", "type", "symmetric", "strategy", "group_size", "block_structure")
+_FOR_ACTIVATIONS = tuple(
+    f".{kind}_{part}"
+    for kind in ("input", "output", "q", "k", "v")
+    for part in ("scale", "zero_point")
+)
+
+# From a layer's name in the files to that layer in the model, if the model has it as one.
+LayerOf = Callable[[str], nn.Module | None]
+
+
+def with_scales(stored: Tensors, groups: Mapping[str, Any], layer_of: LayerOf) -> Tensors:
+    """Each quantized weight as one tensor, and none of the activations' scales."""
+    schemes = _weight_schemes(groups)
+    from compressed_tensors.utils.match import match_targets
+
+    tensors = {key: lazy for key, lazy in stored.items() if not key.endswith(_FOR_ACTIVATIONS)}
+    for key in [key for key in tensors if key.endswith(".weight")]:
+        name, codes = key.removesuffix(".weight"), tensors[key]
+        scale, zero_point, order = (
+            tensors.pop(f"{key}_{part}", None) for part in ("scale", "zero_point", "g_idx")
+        )
+        if scale is None and zero_point is None and order is None:
+            continue
+        layer = layer_of(name) or nn.Linear(1, 1, device="meta")  # Such as one of fused experts.
+        # In the library's order, but with a limit on the time that a pattern may take.
+        patterns = sorted(str(target) for target in schemes if str(target).startswith("re:"))
+        targets = [name] if name in schemes else []
+        targets += [p for p in patterns if matches(p.removeprefix("re:"), name, whole=False)]
+        targets += match_targets(name, layer, [str(t) for t in schemes if t not in patterns])
+        if scale is None or not targets:
+            lacking = "its weight_scale" if scale is None else "a scheme in config.json"
+            raise CheckpointError(f"{key} is quantized, but lacks {lacking}. {REMEDY}")
+        if order is not None and (order.read() >= 0).any():
+            raise _unreadable(key, "is quantized in activation order (weight_g_idx)")
+        tensors[key] = _scaled(key, codes, scale, zero_point, schemes[targets[0]])
+    return tensors
+
+
+def _weight_schemes(groups: Mapping[str, Any]) -> dict[str, Any]:
+    try:
+        from compressed_tensors.quantization import QuantizationArgs, preset_name_to_scheme
+    except ImportError as error:
+        raise ImportError(
+            f"8-bit weights need their library ({error}). Run: pip install compressed-tensors"
+        ) from error
+
+    schemes: dict[str, Any] = {}
+    try:
+        for name, group in groups.items():
+            if isinstance(group, list):  # A preset's name, and its targets.
+                schemes |= dict.fromkeys(group, preset_name_to_scheme(name, group).weights)
+            elif weights := group.get("weights"):
+                fields = {field: weights[field] for field in _FIELDS if field in weights}
+                schemes |= dict.fromkeys(group["targets"], QuantizationArgs(**fields))
+    except (AttributeError, KeyError, NotImplementedError, TypeError, ValueError) as error:
+        raise CheckpointError(
+            f"The quantization settings in config.json are damaged ({error!r}). Restore the file."
+        ) from error
+    return schemes
+
+
+def _scaled(key: str, codes: Lazy, scale: Lazy, zero_point: Lazy | None, scheme: Any) -> Lazy:
+    if codes.spec.dtype not in CODE_DTYPES or len(codes.spec.shape) != 2:
+        raise _unreadable(key, f"has a scale, but is {codes.spec} and no 8-bit matrix")
+    if scale.spec.dtype not in SCALE_DTYPES:
+        raise _unreadable(key, f"has a {dtype_name(scale.spec.dtype)} scale")
+    if zero_point is None and not scheme.symmetric:
+        raise CheckpointError(f"{key} is asymmetric, but lacks its weight_zero_point. {REMEDY}")
+    rows, cols = codes.spec.shape
+    blocks = {
+        "tensor": (rows, cols),
+        "channel": (1, cols),
+        "group": (1, scheme.group_size),
+        "block": scheme.block_structure,
+    }
+    strategy = getattr(scheme.strategy, "value", scheme.strategy)
+    if strategy not in blocks:
+        raise _unreadable(key, f"is quantized with the strategy {strategy}")
+    block = tuple(max(1, min(pair)) for pair in zip(blocks[strategy], (rows, cols), strict=True))
+    grid = (ceil_div(rows, block[0]), ceil_div(cols, block[1]))
+    for part in filter(None, (scale, zero_point)):
+        if _without_ones(part.spec.shape) != _without_ones(grid):
+            raise CheckpointError(
+                f"{key} has a scale or zero point of {part.spec}, but its {strategy} scheme "
+                f"needs {list(grid)}. {REMEDY}"
+            )
+
+    def read_quantized() -> Quantized:
+        zeros = zero_point.read().to(scale.spec.dtype).view(grid) if zero_point else None
+        shift = zeros if zeros is not None and zeros.any() else None
+        return Quantized(codes.read(), scale.read().view(grid), shift, (block[0], block[1]))
+
+    read = functools.partial(_dequantize, read_quantized, scheme)
+    nbytes = (codes.stored_nbytes or codes.spec.nbytes) + scale.spec.nbytes
+    spec = Spec(scale.spec.dtype, (rows, cols))
+    return Lazy(spec, read, read_quantized, codes.format or "plain", nbytes, codes.file)
+
+
+def _dequantize(read: Callable[[], Quantized], scheme: Any) -> torch.Tensor:
+    from compressed_tensors.quantization import dequantize
+
+    codes, scale, zero_point, _ = read()
+    return dequantize(codes, scale, zero_point, scheme)
+
+
+def _without_ones(shape: tuple[int, ...]) -> list[int]:
+    return [size for size in shape if size != 1]
+
+
+def _unreadable(key: str, why: str) -> CheckpointError:
+    return CheckpointError(f"{key} {why}, which hf_sparse cannot read. Start from the dense model.")

@@ -1,0 +1,97 @@
+"""Fused experts that decode only the experts that a step uses.
+
+The model's own implementation then runs, on a module that seems to have only those. They keep
+their order, so it sorts and sums as it does when dense.
+"""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+from transformers.integrations import moe
+
+from hf_sparse.formats import CompressedTensor
+from hf_sparse.nn.functional import FUSED
+from hf_sparse.nn.module import CompressedModule, to_dense, weight_property
+
+_WEIGHTS = ("gate_up_proj", "up_proj", "down_proj")
+
+
+def expert_weights(module: nn.Module) -> list[str]:
+    """Their names, if `module` follows Transformers' interface for experts."""
+    if not {"has_gate", "is_transposed", "num_experts"} <= vars(module).keys():
+        return []
+    held = vars(module).get("_held", ())
+    return [n for n in _WEIGHTS if n in held or getattr(module._parameters.get(n), "ndim", 0) == 3]
+
+
+class _Subset:
+    """Stands for an experts module, with some of its attributes replaced."""
+
+    def __init__(self, module: nn.Module, replaced: dict[str, Any]) -> None:
+        self._module, self._replaced = module, replaced
+
+    def __getattr__(self, name: str) -> Any:
+        return self._replaced[name] if name in self._replaced else getattr(self._module, name)
+
+
+class CompressedExperts(CompressedModule):
+    num_experts: int
+    config: Any
+
+    gate_up_proj, up_proj, down_proj = map(weight_property, _WEIGHTS)
+
+    def forward(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        if kwargs:  # Models differ in what they call them.
+            args = inspect.signature(self._dense_class.forward).bind(self, *args, **kwargs).args[1:]
+        stored = {name: self.stored(name) for name in self._held}
+        held = {key for names in self._payload_names.values() for _, key in names}
+        dense = {n: p for n, p in self._parameters.items() if p is not None and n not in held}
+        if torch.is_grad_enabled() and any(t.requires_grad for t in (*args, *dense.values())):
+            # Decoding again in the backward pass, so that no dense weight is kept for it.
+            return checkpoint(self._run, stored, dense, *args, use_reentrant=False)
+        return self._run(stored, dense, *args)
+
+    def _run(
+        self,
+        stored: dict[str, CompressedTensor],
+        dense: Mapping[str, torch.Tensor],
+        hidden: torch.Tensor,
+        chosen: torch.Tensor,
+        *rest: Any,
+    ) -> torch.Tensor:
+        forward, total = self._implementation(hidden, chosen), self.num_experts
+        numbers = torch.arange(total, device=chosen.device)
+        # One more, for the index by which expert parallelism says "another rank's".
+        is_used = numbers.new_zeros(total + 1).index_fill(0, chosen.flatten().long(), 1)[:total]
+        if getattr(self, "_is_expert_parallel", False):
+            is_used = torch.ones_like(is_used)  # Its arithmetic may touch an unused one.
+        elif 0 < chosen.numel() < total and not getattr(self, "has_post_expert_norm", False):
+            numbers = is_used.argsort(descending=True, stable=True)[: chosen.numel()]
+            renumbered = torch.cat([is_used.cumsum(0) - 1, numbers.new_full((1,), len(numbers))])
+            chosen = renumbered[chosen].to(chosen.dtype)
+            dense = {n: p[numbers] if p.shape[:1] == (total,) else p for n, p in dense.items()}
+
+        wanted = torch.where(is_used[numbers] > 0, numbers, -1)
+        replaced: dict[str, Any] = {**dense, "num_experts": len(numbers)}
+        for name, weight in stored.items():
+            replaced[name] = to_dense(
+                weight.select(wanted), self.dtype_for(hidden), self.transposed
+            )
+        return forward(_Subset(self, replaced), hidden, chosen, *rest)
+
+    def _implementation(self, hidden: torch.Tensor, chosen: torch.Tensor) -> Any:
+        if self.config._experts_implementation == "auto":  # It chooses by the number of experts.
+            best = moe.get_best_experts_implementation(self, hidden, chosen)
+            return moe.ALL_EXPERTS_FUNCTIONS[best]
+        return self._dense_class.forward
+
+    def why_exact(self) -> str | None:
+        return "experts have no fused kernel" if self.matmul == FUSED else None
+
+    def extra_repr(self) -> str:
+        formats = (f"{name}={stored.format}" for name, stored in self._held.items())
+        return f"num_experts={self.num_experts}, {', '.join(formats)}"

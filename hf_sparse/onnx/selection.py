@@ -1,0 +1,59 @@
+"""Decides which weights are eligible."""
+
+import re
+import warnings
+from collections.abc import Sequence
+
+from hf_sparse.errors import SparseWarning
+from hf_sparse.onnx.tensors import PRUNABLE, type_name
+from hf_sparse.onnx.tracing import Weight
+
+_REGEX_PREFIX = "re:"
+
+
+def reasons_to_skip(weights: Sequence[Weight], skip: Sequence[str]) -> dict[Weight, str | None]:
+    """None for an eligible weight."""
+    reasons = {weight: _why_ineligible(weight) for weight in weights}
+    for pattern in [skip] if isinstance(skip, str) else skip:
+        regex = _compile(pattern)
+        matches = [weight for weight in weights if any(map(regex.match, weight.names))]
+        reasons.update(dict.fromkeys(matches, f"the skip list has {pattern!r}"))
+        if not matches:
+            _warn(f"{pattern!r} in the skip list matches no weight, and no node that has one.")
+    if all(reasons.values()):
+        _warn("the model has no eligible weight, so nothing is pruned or checked.")
+    return reasons
+
+
+def _warn(message: str) -> None:
+    warnings.warn(f"hf_sparse: {message}", SparseWarning, stacklevel=4)
+
+
+def _compile(pattern: str) -> re.Pattern[str]:
+    if not pattern.startswith(_REGEX_PREFIX):
+        return re.compile(re.escape(pattern) + r"\Z")
+    try:
+        return re.compile(pattern.removeprefix(_REGEX_PREFIX))
+    except re.error as error:
+        raise ValueError(
+            f"{pattern!r} in the skip list is not a regular expression ({error}). "
+            f"Correct it, or give a whole name without {_REGEX_PREFIX!r}."
+        ) from error
+
+
+def _why_ineligible(weight: Weight) -> str | None:
+    if weight.tensor.data_type not in PRUNABLE:
+        return f"it is {type_name(weight.tensor)}, not float32, float16 or bfloat16"
+    if weight.obstacles:
+        return weight.obstacles[0]
+    if len(weight.axes) > 1:
+        uses = " and ".join(f"axis {axis} in {node}" for axis, node in weight.axes.items())
+        return f"it is reduced along {uses}"
+    if weight.other_readers:
+        return f"pruning it would also change {weight.other_readers[0]}"
+    if 0 in weight.tensor.dims:
+        return "it is empty"
+    (axis,) = weight.axes
+    if (width := weight.tensor.dims[axis]) % 4:
+        return f"its reduction width, {width}, is not a multiple of 4"
+    return None

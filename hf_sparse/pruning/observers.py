@@ -1,0 +1,77 @@
+"""Statistics of the inputs that a Linear or Conv1D layer gets."""
+
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+_Self = TypeVar("_Self", bound="Observer")
+
+
+def matrix_of(layer: Any) -> torch.Tensor:
+    """A view of the layer's weight as [outputs, inputs]."""
+    return layer.weight.detach().t() if isinstance(layer, Conv1D) else layer.weight.detach()
+
+
+def first_input(args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Tensor:
+    return (*args, *kwargs.values())[0]
+
+
+class Observer:
+    """Sees the input of each call of `layer` inside a `with` block."""
+
+    def __init__(self, layer: nn.Module) -> None:
+        if not isinstance(layer, nn.Linear | Conv1D):
+            raise TypeError(f"Observe a Linear or Conv1D layer, not a {type(layer).__name__}.")
+        self.layer = layer
+        self.width = layer.nx if isinstance(layer, Conv1D) else layer.in_features
+        self.tokens = 0
+
+    def update(self, x: torch.Tensor, mask: torch.Tensor | None = None) -> None:
+        """Adds the rows of `x` [..., inputs], except where `mask` [...] is zero."""
+        if x.shape[-1:] != (self.width,):
+            raise ValueError(f"The layer has {self.width} inputs, but x is {list(x.shape)}.")
+        rows = x.detach() if mask is None else x.detach()[mask.bool()]
+        rows = rows.reshape(-1, self.width).float()
+        self.tokens += len(rows)
+        with torch.autocast(x.device.type, enabled=False):
+            self._add(rows)
+
+    def _add(self, rows: torch.Tensor) -> None:
+        raise NotImplementedError
+
+    def _on_call(self, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.update(first_input(args, kwargs))
+
+    def __enter__(self: _Self) -> _Self:
+        self._hook = self.layer.register_forward_pre_hook(self._on_call, with_kwargs=True)
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._hook.remove()
+
+
+class NormObserver(Observer):
+    """Sums the squares of each input channel in `squared_norms`, in float32.
+
+    Inside a `with` block it sees every call of the layer. To leave out padding, call `update`.
+    """
+
+    def __init__(self, layer: nn.Module) -> None:
+        super().__init__(layer)
+        self.squared_norms = torch.zeros(self.width, dtype=torch.float32)
+
+    def _add(self, rows: torch.Tensor) -> None:
+        self.squared_norms = self.squared_norms.to(rows.device) + rows.square().sum(0)
+
+
+class HessianObserver(Observer):
+    """Sums x^T x, in float32."""
+
+    def __init__(self, layer: nn.Module) -> None:
+        super().__init__(layer)
+        self.hessian = matrix_of(layer).new_zeros((self.width, self.width), dtype=torch.float32)
+
+    def _add(self, rows: torch.Tensor) -> None:
+        self.hessian.addmm_(rows.t(), rows)

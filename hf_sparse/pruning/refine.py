@@ -1,0 +1,73 @@
+"""Fits a pruned block's kept weights to the outputs that the dense model has there.
+
+The block gets the pruned model's inputs, so it also makes up for the errors of those before it.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from hf_sparse.pruning.observers import matrix_of
+from hf_sparse.pruning.replay import Call, tensors_in
+from hf_sparse.pruning.workbench import Workbench
+
+_PASSES = 2
+_RATE = 1.5
+_WARM_UP_STEPS = 4
+_JUDGING_SAMPLES = 2
+
+
+def fit_block(
+    bench: Workbench, names: Sequence[str], calls: Sequence[Call], targets: Sequence[Any]
+) -> None:
+    """Changes only the nonzeros of the named layers, and only if that lowers the error."""
+
+    def error(sample: int) -> torch.Tensor:
+        return _relative_error(bench.run(calls[sample]), bench.load(targets[sample]))
+
+    def judged_error() -> float:
+        return float(sum(map(error, range(min(_JUDGING_SAMPLES, len(calls))))))
+
+    weights: list[Any] = [bench.layers[name].weight for name in names]
+    start, error_before = [weight.clone() for weight in weights], judged_error()
+    groups = [{"params": [bench.layers[name].weight], "lr": _rate(bench, name)} for name in names]
+    optimizer = torch.optim.Adam(groups, betas=(0.9, 0.99), eps=1e-12, fused=True)
+    order = _shuffled(len(calls))
+    schedule = torch.optim.lr_scheduler.LambdaLR(
+        optimizer, lambda step: min(1, (step + 1) / _WARM_UP_STEPS) * (1 - step / len(order))
+    )
+    for weight, own_start in zip(weights, start, strict=True):
+        weight.requires_grad_().register_hook(own_start.ne(0).mul)  # Zeros get no gradient.
+    for sample in order:
+        with torch.enable_grad():
+            error(sample).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        schedule.step()
+
+    improved = judged_error() < error_before
+    for weight, own_start in zip(weights, start, strict=True):
+        weight.requires_grad_(False)
+        if not improved:
+            weight.copy_(own_start)
+
+
+def _rate(bench: Workbench, name: str) -> float:
+    """Steps shrink with the damage to undo, and with the number of inputs that add theirs up."""
+    pruned = matrix_of(bench.layers[name])
+    damage = (pruned - bench.load(bench.originals[name])).square().mean().sqrt()
+    return _RATE * float(damage) / math.sqrt(pruned.shape[1])
+
+
+def _shuffled(samples: int) -> list[int]:
+    generator = torch.Generator().manual_seed(0)
+    passes = [torch.randperm(samples, generator=generator, device="cpu") for _ in range(_PASSES)]
+    return torch.cat(passes).tolist()
+
+
+def _relative_error(output: Any, target: Any) -> torch.Tensor:
+    """By token, as the next norm sees it. Otherwise a few huge activations would be all it fits."""
+    found, wanted = tensors_in(output)[0], tensors_in(target)[0]
+    return ((found - wanted).square().mean(-1) / wanted.square().mean(-1).clamp(min=1e-12)).mean()
