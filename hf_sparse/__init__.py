@@ -8,6 +8,8 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+__version__ = "0.1.0"
+
 
 def _load_api() -> None:
     api = importlib.import_module("hf_sparse.api")

@@ -15,7 +15,10 @@ VARIABLE = "HF_SPARSE_BACKEND"
 _MODULES = {"reference": "reference", "cpu": "cpu", "triton": "gpu"}
 _BY_DEVICE = {"cpu": "cpu", "cuda": "triton"}
 _DEVICES = {"cpu": ("cpu",), "triton": ("cpu", "cuda")}
-_LIBRARIES = {"cpu": "numba", "triton": "triton"}
+_REMEDIES = {
+    "cpu": "Run: pip install numba.",
+    "triton": "GPU tensors need Triton. On Linux, run: pip install triton. Elsewhere, use the CPU.",
+}
 
 
 def backend_for(device: torch.device) -> str:
@@ -43,11 +46,11 @@ def load_kernels(package: str, backend: str) -> ModuleType:
     try:
         return importlib.import_module(f"{package}.{_MODULES[backend]}")
     except ImportError as error:
-        if backend not in _LIBRARIES:
+        if backend not in _REMEDIES:
             raise
         raise BackendError(
-            f"The {backend} backend cannot load ({error}). Install {_LIBRARIES[backend]}, "
-            f"or set {VARIABLE}=reference for the slow PyTorch path."
+            f"The {backend} backend cannot load ({error}). {_REMEDIES[backend]} "
+            f"Or set {VARIABLE}=reference for the slow PyTorch path."
         ) from error
 
 

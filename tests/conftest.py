@@ -56,3 +56,16 @@ def checkpoint(tmp_path_factory):
         return folders[architecture, dtype]
 
     return folder_of
+
+
+@pytest.fixture(scope="session")
+def smol():
+    """Downloads the real model."""
+    from huggingface_hub import hf_hub_download
+
+    from tests.models import SMOL
+
+    try:
+        hf_hub_download(SMOL, "model.safetensors")
+    except OSError as error:
+        pytest.skip(f"cannot download {SMOL}: {error}")

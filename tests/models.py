@@ -15,6 +15,7 @@ from hf_sparse.formats import FORMATS
 
 ROOT = Path(__file__).parent.parent
 PRUNING = {name: format.typical_sparsity for name, format in FORMATS.items()}
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUERY = "model.layers.0.self_attn.q_proj"
 
 _SIZES = {"vocab_size": 96, "hidden_size": 64, "intermediate_size": 144, "num_attention_heads": 2}
@@ -166,6 +167,6 @@ def edit_config(folder, change):
     path.write_text(json.dumps(config))
 
 
-def run_python(*args, env=None):
+def run_python(*args, env=None, cwd=ROOT):
     command = [sys.executable, *map(str, args)]
-    return subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True, timeout=900)
+    return subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True, timeout=900)

@@ -43,7 +43,7 @@ def test_imports_go_downwards(layer):
     names = [name.split(".") for path in paths for name in imports(path)]
     assert paths
     parts = {name[1] for name in names if name[0] == "hf_sparse" and len(name) > 1}
-    assert parts <= MAY_IMPORT[layer] | {layer}
+    assert parts <= MAY_IMPORT[layer] | {layer, "__version__"}
 
 
 def test_every_part_has_a_place():

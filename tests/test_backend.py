@@ -33,7 +33,7 @@ def test_a_named_backend_that_cannot_load_raises(monkeypatch):
     monkeypatch.setenv("HF_SPARSE_BACKEND", "triton")
     monkeypatch.setitem(sys.modules, "hf_sparse.formats.huffman.gpu", None)
     backend.load_kernels.cache_clear()
-    with pytest.raises(BackendError, match="triton backend cannot load.*Install triton"):
+    with pytest.raises(BackendError, match="triton backend cannot load.*pip install triton"):
         compress(normal((4, 4)), "huffman")
 
 

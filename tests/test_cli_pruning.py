@@ -56,7 +56,7 @@ def test_prune_with_a_format_that_only_pruned_layers_fit(architecture, checkpoin
 def test_an_encoder_decoder_is_calibrated_on_both_sides(checkpoint, text, run, tmp_path):
     source = shutil.copytree(checkpoint("t5", torch.float32), tmp_path / "t5")
     word_tokenizer().save_pretrained(source)
-    assert "Pruned 16" in run("prune", source, tmp_path / "out", *WANDA, "--text", text).out
+    assert "Pruned 16" in run("prune", source, tmp_path / "out", *WANDA, "--calibration", text).out
 
 
 def test_prune_fails_before_the_long_part(dense, text, fails, tmp_path, monkeypatch):
@@ -76,7 +76,7 @@ def test_prune_fails_before_the_long_part(dense, text, fails, tmp_path, monkeypa
 
 @pytest.mark.filterwarnings("always::hf_sparse.SparseWarning")
 def test_too_little_text_is_a_warning(dense, text, run, tmp_path):
-    told = run("prune", dense, tmp_path / "out", *WANDA, "--text", text, "--samples", 99).err
+    told = run("prune", dense, tmp_path / "out", *WANDA, "--calibration", text, "--samples", 99).err
     assert "only 592 of the 99 x 16 tokens" in told
 
 

@@ -1,6 +1,7 @@
 """A damaged checkpoint of ours raises CheckpointError, with the file, the tensor and the remedy."""
 
 import json
+import os
 import shutil
 
 import pytest
@@ -14,7 +15,15 @@ from hf_sparse.integration.checksums import TABLE
 from hf_sparse.interop.patterns import matches
 from tests.foreign import read_folder, write_folder
 from tests.fuzzing import Fuzzer, reseal, run_kernels
-from tests.models import PRUNING, QUERY, edit_config, edit_tensors, load_compressed, outputs
+from tests.models import (
+    PRUNING,
+    QUERY,
+    edit_config,
+    edit_tensors,
+    load_compressed,
+    outputs,
+    run_python,
+)
 from tests.tensors import assert_same_bits
 
 NORM, RAW = "model.norm.weight", f"{QUERY}.weight_raw"
@@ -84,6 +93,7 @@ DAMAGE = {
         "weight",
     ),
     "a newer version": (entry_with(version=2), "config.json", QUERY),
+    "a newer key": (entry_with(rotated=True), "config.json", QUERY),
 }
 
 
@@ -106,6 +116,64 @@ def test_one_kind_of_error_that_says_where_and_what_to_do(case, saved, fails, tm
     for message in told:
         assert all(name in message for name in named), message
         assert any(remedy in message for remedy in ("again", "Upgrade", "Use the config"))
+
+
+@pytest.mark.parametrize(
+    ("change", "told"),
+    [
+        ({"num_hidden_layers": 3}, "asks for model.layers.2"),
+        ({"num_hidden_layers": 1}, "no place for model.layers.1"),
+        ({"tie_word_embeddings": False}, "asks for lm_head.weight"),
+        ({"attention_bias": True}, "asks for .*q_proj.bias"),
+    ],
+)
+def test_a_config_with_other_layers_than_the_files(change, told, checkpoint, fails, tmp_path):
+    load_compressed(checkpoint("tied_llama")).save_pretrained(tmp_path)
+    edit_config(tmp_path, lambda config: config.update(change))
+    for load in (hf_sparse.load, tf.AutoModelForCausalLM.from_pretrained):
+        with pytest.raises(CheckpointError, match=told):
+            load(tmp_path)
+    assert "config.json" in fails("inspect", tmp_path)
+    assert outputs(hf_sparse.load(tmp_path, ignore_mismatched_sizes=True)).isfinite().all()
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda index: index.write_text(index.read_text()[:300]),
+        lambda index: index.write_text(index.read_text().replace("metadata", "metadatc")),
+        lambda index: index.unlink(),
+    ],
+    ids=["cut", "a bit", "gone"],
+)
+def test_a_damaged_index(damage, checkpoint, fails, tmp_path):
+    load_compressed(checkpoint()).save_pretrained(tmp_path, max_shard_size="50KB")
+    damage(tmp_path / f"{FILE}.index.json")
+    assert FILE in fails("verify", tmp_path)
+    with pytest.raises(CheckpointError, match=FILE):
+        hf_sparse.load(tmp_path)
+
+
+def test_an_argument_may_leave_the_pooler_out(checkpoint, tmp_path):
+    model = load_compressed(checkpoint("bert"), tf.AutoModel)
+    model.save_pretrained(tmp_path)
+    assert_same_bits(outputs(hf_sparse.load(tmp_path, add_pooling_layer=False)), outputs(model))
+
+
+def test_an_old_file_never_hides_newer_shards(saved, checkpoint):
+    model = load_compressed(checkpoint())
+    model.save_pretrained(saved, max_shard_size="50KB")
+    with pytest.raises(CheckpointError, match="two models"):
+        tf.AutoModelForCausalLM.from_pretrained(saved)
+    model.save_pretrained(saved)  # Which deletes the shards, and leaves their index.
+    assert_same_bits(outputs(hf_sparse.load(saved)), outputs(model))
+
+
+@pytest.mark.parametrize("part", [{"n_layer": 10**7}, {"vision_config": {"depth": 10**7}}])
+def test_layers_are_limited_under_any_name(part, saved):
+    edit_config(saved, lambda config: config.update(part))
+    with pytest.raises(CheckpointError, match="Layers in the config.json"):
+        hf_sparse.load(saved)
 
 
 def test_the_manifest_is_part_of_the_checksum(checkpoint, tmp_path):
@@ -198,6 +266,13 @@ def test_seeded_mutations(fuzzer):
     for seed in range(400):
         fuzzer.attempt(seed, whole_model=seed % 20 == 0)
     assert len(fuzzer.outcomes) == 3 and fuzzer.outcomes["refused"] > 200
+
+
+@pytest.mark.slow
+def test_many_mutations_under_numbas_bounds_checks(tmp_path):
+    env = {**os.environ, "NUMBA_BOUNDSCHECK": "1", "NUMBA_CACHE_DIR": str(tmp_path)}
+    result = run_python("-m", "tests.fuzzing", 10000, env=env)
+    assert result.returncode == 0 and "refused" in result.stdout, result.stderr
 
 
 @pytest.mark.gpu

@@ -105,7 +105,8 @@ def test_every_command_takes_a_foreign_checkpoint(project, dense, text, run, tmp
     assert ("dfloat11" if project == "dfloat11" else "sparse-bitmask") in run(
         "inspect", foreign
     ).out
-    assert "bitmask+huffman" in run("inspect", foreign, "--load").out
+    assert "?" in run("inspect", foreign).out
+    assert "50.0%" in run("inspect", foreign, "--count-zeros").out
     run("verify", foreign, "--against", twin)
     for command, *flags in (["generate", "w7", "--max-new-tokens", 3], ["eval", "--text", text]):
         found, expected = (run(command, f, *flags, "--json").out for f in (foreign, twin))

@@ -216,6 +216,7 @@ def test_cards_before_ampere_run_exact(capability, refused, monkeypatch):
     monkeypatch.setattr(torch.version, "hip", None)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    monkeypatch.setattr(routes, "_nvidia_capability", routes._nvidia_capability.__wrapped__)
     monkeypatch.setattr(CompressedTensor, "device", torch.device("cuda"))
     reason = routes.why_not_fused(compress(normal((4, 4)), "fixed12"), torch.bfloat16)
     assert ("8.0 or later" in (reason or "")) == refused

@@ -256,7 +256,7 @@ def test_a_model_from_a_subfolder_is_pushed_whole(hidden, hub):
     assert_same(load_as_the_card_says(hub.card("me/copy")), hidden)
 
 
-@pytest.mark.filterwarnings("default:Offline:hf_sparse.SparseWarning")
+@pytest.mark.filterwarnings("default:hf_sparse. offline:hf_sparse.SparseWarning")
 def test_commands_find_a_model_by_name(hidden, hub, run, fails, monkeypatch, tmp_path):
     place = ("--revision", "v2", "--subfolder", "inner/most")
     assert "HF_TOKEN" in fails("inspect", REPO, *place)

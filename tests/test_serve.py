@@ -28,10 +28,11 @@ def serving(hub, folder, *args):
         port = probe.getsockname()[1]
     env = {key: value for key, value in os.environ.items() if not key.startswith("HF_")}
     env |= {"HF_ENDPOINT": hub.url, "HF_HOME": str(folder / "home"), "HF_HUB_DISABLE_XET": "1"}
+    env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), env.get("PYTHONPATH")]))
     command = [sys.executable, "-m", "hf_sparse", "serve", "--port", str(port), *args]
     log = folder / "server.log"
     with log.open("w") as output:
-        server = subprocess.Popen(command, cwd=ROOT, env=env, stdout=output, stderr=output)
+        server = subprocess.Popen(command, cwd=folder, env=env, stdout=output, stderr=output)
     try:
         deadline = time.monotonic() + 300
         while f"running on http://localhost:{port}" not in log.read_text():

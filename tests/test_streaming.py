@@ -5,8 +5,10 @@ import json
 import os
 import shutil
 import signal
+import sys
 import weakref
 
+import psutil
 import pytest
 import torch
 
@@ -93,7 +95,7 @@ def test_compress_checks_what_it_wrote(dense, run, fails, tmp_path, monkeypatch)
 
 
 @pytest.mark.parametrize("command", COMMANDS, ids=lambda command: command[0])
-@pytest.mark.parametrize("mishap", ["full disk", "SIGINT", "SIGTERM"])
+@pytest.mark.parametrize("mishap", ["full disk", "SIGINT", "SIGTERM", "SIGHUP"])
 def test_a_mishap_leaves_everything_as_it_was(
     mishap, command, dense, compressed, run, tmp_path, monkeypatch
 ):
@@ -102,6 +104,8 @@ def test_a_mishap_leaves_everything_as_it_was(
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         signal.raise_signal(getattr(signal, mishap))
 
+    if mishap == "SIGHUP" and signal.getsignal(signal.SIGHUP) != signal.SIG_DFL:
+        pytest.skip("under nohup")
     old = shutil.copytree(compressed, tmp_path / "old")
     source, before = dense if command == ["compress"] else compressed, contents(tmp_path)
     monkeypatch.setattr(os, "fsync", strike)
@@ -109,6 +113,63 @@ def test_a_mishap_leaves_everything_as_it_was(
         command[0], source, old, "--force", *command[1:], status=1 if mishap == "full disk" else 130
     )
     assert contents(tmp_path) == before and not list(tmp_path.glob(".*"))
+
+
+def test_a_pruned_model_may_have_new_zeros_only_where_it_was_pruned(
+    dense, fails, tmp_path, monkeypatch
+):
+    def faulty(matrix, *args, encode=compressing.try_compress):
+        return encode(matrix * (matrix != matrix[3, 3]), *args)
+
+    monkeypatch.setattr(compressing, "try_compress", faulty)
+    told = fails("compress", dense, tmp_path / "a", "--prune", "0.5", "--embeddings")
+    assert "lm_head.weight does not decode" in told
+
+
+def test_a_destination_that_fills_meanwhile_is_kept_and_so_is_the_result(
+    dense, fails, tmp_path, monkeypatch
+):
+    (tmp_path / "out").mkdir()
+    monkeypatch.setattr(os, "fsync", lambda file: (tmp_path / "out/notes.txt").write_text("mine"))
+    told = fails("compress", dense, tmp_path / "out")
+    (kept,) = tmp_path.glob("out-*")
+    assert str(kept) in told and (tmp_path / "out/notes.txt").read_text() == "mine"
+    assert_same_bits(outputs(hf_sparse.load(kept)), outputs(hf_sparse.load(dense)))
+
+
+def test_neither_a_linked_source_nor_the_current_folder_is_replaced(
+    dense, fails, tmp_path, monkeypatch
+):
+    for name in ("links", "empty"):
+        (tmp_path / name).mkdir()
+    for path in dense.iterdir():
+        (tmp_path / "links" / path.name).symlink_to(path)
+    assert "holds the source" in fails("compress", tmp_path / "links", dense, "--force")
+    monkeypatch.chdir(tmp_path / "empty")
+    assert "current folder" in fails("compress", dense, ".")
+
+
+def test_whoever_may_read_the_config_may_read_the_weights(compressed):
+    modes = {(compressed / name).stat().st_mode for name in ("LICENSE", "model.safetensors")}
+    assert len(modes) == 1
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Linux's limit")
+def test_a_file_larger_than_memory(dense, run, tmp_path):
+    """Most of it is a hole, in a buffer that the model no longer reads."""
+    path, hole = dense / "model.safetensors", 2 * psutil.virtual_memory().total // 8 * 8
+    original, whole = outputs(hf_sparse.load(dense)), path.read_bytes()
+    start = 8 + int.from_bytes(whole[:8], "little")
+    header, data = json.loads(whole[8:start]), whole[start:]
+    header["model.rotary_emb.inv_freq"] = {
+        "dtype": "U8", "shape": [hole], "data_offsets": [len(data), len(data) + hole],
+    }  # fmt: skip
+    text = json.dumps(header).encode().ljust(1 << 14)
+    with path.open("wb") as file:
+        file.truncate(file.write(len(text).to_bytes(8, "little") + text + data) + hole)
+    run("compress", dense, tmp_path / "out")
+    path.unlink()
+    assert_same_bits(outputs(hf_sparse.load(tmp_path / "out")), original)
 
 
 def test_a_kill_leaves_nothing_that_loads(dense, tmp_path):
@@ -123,7 +184,7 @@ main(["compress", *sys.argv[1:], "--max-shard-size", "50KB"])
     assert run_python("-c", script, dense, tmp_path / "out").returncode == -signal.SIGKILL
     assert contents(dense) == before and not (tmp_path / "out").exists()
     (left,) = tmp_path.glob(".hf-sparse-*/new")
-    with pytest.raises(OSError, match="model.safetensors"):
+    with pytest.raises(hf_sparse.CheckpointError, match="model.safetensors"):
         hf_sparse.load(left)
 
 

@@ -1,4 +1,4 @@
-"""The lengths of an optimal prefix code."""
+"""Optimal prefix codes."""
 
 import numpy as np
 
@@ -21,3 +21,16 @@ def limited_lengths(histogram: np.ndarray, limit: int) -> np.ndarray:
     lengths = np.zeros(len(histogram), np.int64)
     lengths[used] = (np.arange(len(used))[:, None] < leaves_taken).sum(1)
     return lengths
+
+
+def canonical_code(lengths: np.ndarray, limit: int) -> tuple[np.ndarray, np.ndarray]:
+    """Each symbol's code, and the symbol for each value of `limit` bits that starts with a code.
+
+    Ordered by length and then by symbol, the codes count upwards.
+    """
+    used = np.flatnonzero(lengths)
+    used = used[np.argsort(lengths[used], kind="stable")]
+    spans = 1 << limit - lengths[used]
+    values = np.zeros_like(lengths)
+    values[used] = (spans.cumsum() - spans) // spans
+    return values, np.repeat(used, spans)

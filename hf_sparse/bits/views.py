@@ -28,6 +28,14 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+def holds_exactly(wide: torch.dtype, narrow: torch.dtype) -> bool:
+    if not (
+        wide.is_floating_point and narrow.is_floating_point and wide.itemsize > narrow.itemsize
+    ):
+        return wide == narrow
+    return torch.finfo(wide).max >= torch.finfo(narrow).max
+
+
 def bits_dtype(dtype: torch.dtype) -> torch.dtype:
     """The signed integer type as wide as `dtype`."""
     return _INTEGERS[dtype.itemsize]

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
+from hf_sparse import __version__
 from hf_sparse.cli import values
 
 _SOURCE_HELP = "a model's folder, or its name on the Hugging Face Hub"
@@ -66,7 +67,7 @@ def _add_prune_arguments(prune: argparse.ArgumentParser) -> None:
     add = prune.add_argument
     add("--method", type=_checked(values.method), help=_METHOD_HELP)
     add("--sparsity", type=_sparsity, help="0.5, N:M such as 2:4, or blocks such as 16x16:0.5")
-    add("--calibration", "--text", type=Path, metavar="FILE", help=_TEXT_HELP)
+    add("--calibration", type=Path, metavar="FILE", help=_TEXT_HELP)
     add("--samples", type=_positive, metavar="N", help="windows to calibrate on; default: 32")
     add("--length", type=_positive, metavar="N", help=_LENGTH_HELP)
     add("--device", help=f"where each block is worked on in turn; {_DEVICE_HELP}")
@@ -75,10 +76,10 @@ def _add_prune_arguments(prune: argparse.ArgumentParser) -> None:
 
 
 def _add_eval_arguments(evaluate: argparse.ArgumentParser) -> None:
-    evaluate.set_defaults(function="evaluate")
+    evaluate.set_defaults(module="evaluate", function="evaluate")
     add = evaluate.add_argument
     add("--text", type=Path, required=True, metavar="FILE", help=_TEXT_HELP)
-    add("--baseline", "--against", metavar="MODEL", help="a model to compare with")
+    add("--baseline", metavar="MODEL", help="a model to compare with")
     add("--samples", type=_positive, metavar="N", help="use the first N windows; default: all")
     add("--length", type=_positive, metavar="N", help=_LENGTH_HELP)
     add("--dtype", type=_dtype, default="float32", help="to compute in; default: %(default)s")
@@ -153,16 +154,17 @@ def _add_serve_command(commands: Any) -> None:
 
 def parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="hf-sparse", description="Run models from compressed weights.")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
-    def add(name: str, module: str, summary: str, writes: bool = False) -> argparse.ArgumentParser:
+    def add(name: str, summary: str, writes: bool = False) -> argparse.ArgumentParser:
         command = commands.add_parser(
             name,
             help=summary,
-            description=summary.capitalize() + ".",
+            description=summary[0].upper() + summary[1:] + ".",
             epilog="Put SRC before any option that takes a list.",
         )
-        command.set_defaults(module=module, function=name)
+        command.set_defaults(module=name, function=name)
         command.add_argument(
             "source", metavar="SRC", help=_SOURCE_HELP, nargs="?" if name == "bench" else None
         )
@@ -177,7 +179,7 @@ def parser() -> argparse.ArgumentParser:
         _add_output_arguments(command)
         return command
 
-    compress = add("compress", "convert", "write a compressed copy of a model", writes=True)
+    compress = add("compress", "write a compressed copy of a model", writes=True)
     _add_recipe_arguments(compress, "compress")
     compress.add_argument(
         "--no-verify", dest="verify", action="store_false",
@@ -185,28 +187,33 @@ def parser() -> argparse.ArgumentParser:
     )  # fmt: skip
     compress.add_argument("--prune", type=_sparsity, help="LOSSY: 0.5 or 2:4, by magnitude")
     _add_hub_arguments(compress)
-    _add_prune_arguments(
-        add("prune", "prune", "write a pruned, lossy copy of a model", writes=True)
-    )
-    _add_eval_arguments(add("eval", "evaluate", "measure a language model's perplexity"))
+    _add_prune_arguments(add("prune", "write a pruned, lossy copy of a model", writes=True))
+    _add_eval_arguments(add("eval", "measure a language model's perplexity"))
 
-    add("decompress", "convert", "write a plain dense copy of a compressed model", writes=True)
-    export = add("export", "export", "write a model in another project's format", writes=True)
+    add("decompress", "write a plain dense copy of a compressed model", writes=True)
+    export = add("export", "write a model in another project's format", writes=True)
     export.add_argument("--to", type=_checked(values.project), required=True, help=_PROJECT_HELP)
     export.add_argument("--dtype", type=_dtype, help="cast the weights first, which may round")
-    inspect = add("inspect", "show", "show each layer's format and size, from the headers")
-    inspect.add_argument("--load", action="store_true", help="load SRC, and count its zeros")
-    verify = add("verify", "verify", "check a compressed model")
+    inspect = add("inspect", "show each layer's format and size, from the headers")
+    inspect.add_argument(
+        "--count-zeros", action="store_true",
+        help="read the weights of a dense or foreign SRC, for their sparsity",
+    )  # fmt: skip
+    inspect.add_argument(
+        "--plot", type=_checked(values.image), metavar="FILE",
+        help="draw bits and sparsity by layer, as .png, .svg or .pdf; counts zeros too",
+    )  # fmt: skip
+    verify = add("verify", "check a compressed model")
     verify.add_argument("--against", metavar="DENSE", help="compare every bit with this model")
     verify.add_argument("--dtype", type=_dtype, help="cast DENSE first, as compress did")
 
-    generate = add("generate", "show", "continue or answer a prompt")
+    generate = add("generate", "continue or answer a prompt")
     generate.add_argument("prompt", metavar="PROMPT")
     generate.add_argument("--max-new-tokens", type=_positive, default=64, help="default: 64")
     generate.add_argument("--device", help=_DEVICE_HELP)
     generate.add_argument("--raw", action="store_true", help="do not apply the chat template")
 
-    _add_bench_arguments(add("bench", "bench", "time each format beside dense, on this device"))
+    _add_bench_arguments(add("bench", "time each format beside dense, on this device"))
     _add_onnx_commands(commands.add_parser("onnx", help="prune an ONNX model to 2:4, or check one"))
     _add_serve_command(commands)
     return parser

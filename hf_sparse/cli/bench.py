@@ -6,7 +6,6 @@ import json
 import platform
 import re
 import tempfile
-import warnings
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
@@ -19,8 +18,9 @@ from hf_sparse.bench.display import as_text, plot
 from hf_sparse.bench.layers import LLAMA_8B_SHAPES, LayerBench, Row
 from hf_sparse.bench.models import generating, random_model
 from hf_sparse.bench.weights import matmuls_of
-from hf_sparse.cli.source import Source, choose_device
-from hf_sparse.errors import SparseWarning
+from hf_sparse.cli.devices import choose_device
+from hf_sparse.cli.source import Source
+from hf_sparse.errors import warn
 from hf_sparse.formats import FORMATS, Spec
 
 
@@ -56,7 +56,7 @@ def _publish(results: dict[str, Any], output: Path, as_json: bool) -> None:
     if importlib.util.find_spec("matplotlib"):
         plot(results, output / "bench.png")
     else:
-        warnings.warn("no plot was drawn: pip install matplotlib", SparseWarning, stacklevel=1)
+        warn("no plot was drawn. Run: pip install matplotlib")
 
 
 def _layers(

@@ -7,7 +7,8 @@ import torch
 from tqdm import tqdm
 
 from hf_sparse.cli.corpus import read_windows, window_length
-from hf_sparse.cli.source import Source, choose_device
+from hf_sparse.cli.devices import choose_device
+from hf_sparse.cli.source import Source
 from hf_sparse.pruning.perplexity import perplexity
 from hf_sparse.text import table
 

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 from tqdm import tqdm
 
+from hf_sparse.cli.casts import refuse_overflow
 from hf_sparse.cli.destination import staged
 from hf_sparse.cli.legacy_config import with_legacy_keys
 from hf_sparse.cli.rewriting import dense_config, dense_tensors, open_source, shard_bytes
@@ -28,11 +29,12 @@ def export(args: Namespace) -> None:
     source = open_source(args)
     outline, tensors = source.checkpoint.outline, dense_tensors(source)
     if args.dtype:
+        refuse_overflow(tensors, getattr(torch, args.dtype))
         tensors = {key: _cast(lazy, getattr(torch, args.dtype)) for key, lazy in tensors.items()}
     config = dense_config(source, tensors)
 
     write = _to_dfloat11 if args.to == "dfloat11" else _to_compressed_tensors
-    with staged(Path(args.destination)) as folder:
+    with staged(Path(args.destination), args.force) as folder:
         settings = write(tensors, outline, folder, shard_bytes(args))
         written = with_legacy_keys(json.loads(config.to_json_string())) | settings
         (folder / "config.json").write_text(json.dumps(written, indent=2))

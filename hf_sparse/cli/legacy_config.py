@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from hf_sparse.integration.selection import warn
+from hf_sparse.errors import warn
 
 _OWN_KEYS = ("rope_theta", "partial_rotary_factor")
 _NEOX_NAMES = {"rope_theta": "rotary_emb_base", "partial_rotary_factor": "rotary_pct"}

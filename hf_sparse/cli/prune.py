@@ -8,6 +8,7 @@ from typing import Any
 
 from hf_sparse.cli.corpus import read_windows, window_length
 from hf_sparse.cli.destination import staged
+from hf_sparse.cli.devices import choose_device
 from hf_sparse.cli.publishing import open_repository
 from hf_sparse.cli.recipes import Recipe, recipe_for
 from hf_sparse.cli.rewriting import (
@@ -20,13 +21,13 @@ from hf_sparse.cli.rewriting import (
     wants_embeddings,
     warn_of_loss,
 )
-from hf_sparse.cli.source import Source, choose_device
-from hf_sparse.errors import FormatError
+from hf_sparse.cli.source import Source
+from hf_sparse.errors import FormatError, warn
 from hf_sparse.formats import AUTO, compress
 from hf_sparse.integration import pruning
 from hf_sparse.integration.config import SparseConfig
 from hf_sparse.integration.quantizer import compress_loaded
-from hf_sparse.integration.selection import select_targets, warn
+from hf_sparse.integration.selection import select_targets
 from hf_sparse.patterns import Pattern, parse_sparsity
 from hf_sparse.pruning.magnitude import prune_by_magnitude
 from hf_sparse.pruning.methods import MAGNITUDE, METHODS
@@ -61,7 +62,7 @@ def prune(args: Namespace) -> None:
     )  # fmt: skip
     compress_loaded(model, _storage(model, recipe, result.pruned))
     model.hf_quantizer.quantization_config.prune = result.sparsity
-    with staged(Path(args.destination)) as folder:
+    with staged(Path(args.destination), args.force) as folder:
         save(model, source, args, folder)
     announce(args, repo_id, pruning=dataclasses.asdict(result))
     if not args.json:

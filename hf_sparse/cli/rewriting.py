@@ -4,7 +4,6 @@ import copy
 import json
 import re
 import sys
-import warnings
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
@@ -15,11 +14,13 @@ from transformers.utils import GENERATION_CONFIG_NAME
 from hf_sparse.cli.destination import check_destination
 from hf_sparse.cli.publishing import publish
 from hf_sparse.cli.source import Source, describe_unused
-from hf_sparse.errors import CheckpointError, SparseWarning
+from hf_sparse.errors import CheckpointError, warn
 from hf_sparse.integration.config import saved_settings
+from hf_sparse.integration.files import WEIGHTS_KEY
+from hf_sparse.integration.reverting import saved_tensors
 from hf_sparse.integration.surveying import survey
-from hf_sparse.integration.transcoding import has_compressed_ends, main_dtype
-from hf_sparse.interop.tensors import Tensors
+from hf_sparse.integration.transcoding import has_compressed_ends
+from hf_sparse.interop.tensors import Tensors, main_dtype
 
 
 def _refuse_quantized(source: Source) -> None:
@@ -44,6 +45,7 @@ def open_source(args: Namespace) -> Source:
     source = Source.of(args)
     _refuse_quantized(source)
     source.companions  # noqa: B018 (downloads them)
+    source.warn_of_left_behind()
     return source
 
 
@@ -59,7 +61,7 @@ def wants_embeddings(asked: bool | None, source: Source) -> bool:
 def open_original(source: Source, cast: str | None, **kwargs: Any) -> Any:
     model, unused = source.original(cast, **kwargs)
     if unused:
-        warnings.warn(describe_unused(model, unused), SparseWarning, stacklevel=1)
+        warn(describe_unused(model, unused))
     return model
 
 
@@ -103,19 +105,20 @@ def announce(args: Namespace, repo_id: str | None = None, **more_json: Any) -> N
 
 def dense_tensors(source: Source) -> Tensors:
     """Under the names that `save_pretrained` gives, since other readers rename nothing."""
-    tensors, outline = source.checkpoint.tensors, source.checkpoint.outline
-    names = {key: outline.saved_name(key) for key in tensors}
-    outline.check_complete({key: tensors[key] for key in names if names[key]}, source.name)
-    if unused := [key for key in names if not names[key]]:
-        warnings.warn(describe_unused(outline.model, unused), SparseWarning, stacklevel=1)
-    return {name: tensors[key] for key, name in names.items() if name}
+    checkpoint, outline = source.checkpoint, source.checkpoint.outline
+    used = {key: lazy for key, lazy in checkpoint.tensors.items() if outline.saved_name(key)}
+    outline.check_complete(used, source.name)
+    if unused := checkpoint.unused:
+        warn(describe_unused(outline.model, unused))
+    return saved_tensors(used, outline)
 
 
 def dense_config(source: Source, tensors: Tensors) -> Any:
     config = copy.deepcopy(source.checkpoint.config)
     config.architectures = config.architectures or [type(source.checkpoint.outline.model).__name__]
-    dtype = main_dtype(lazy.spec for lazy in tensors.values())
+    dtype = main_dtype(tensors.values())
     for part in filter(None, (config, *(getattr(config, key) for key in config.sub_configs))):
         vars(part).pop("quantization_config", None)
+        vars(part).pop(WEIGHTS_KEY, None)
         part.dtype = dtype
     return config

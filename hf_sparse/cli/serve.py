@@ -10,9 +10,8 @@ from typing import Any
 from transformers.utils import import_utils
 
 from hf_sparse.cli.source import Source
-from hf_sparse.errors import CheckpointError
+from hf_sparse.errors import CheckpointError, warn
 from hf_sparse.integration import quantizer as _quantizer  # noqa: F401 (registers itself)
-from hf_sparse.integration.selection import warn
 
 
 def serve(args: Namespace) -> int:

@@ -1,7 +1,6 @@
 """Opens the model that a command names, without changing or inventing any weight."""
 
 import functools
-import re
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
@@ -10,23 +9,15 @@ import torch
 import transformers
 from huggingface_hub.utils import HFValidationError, validate_repo_id
 
-from hf_sparse.bits.views import dtype_name
-from hf_sparse.cli.destination import companions_of, copy_companions
-from hf_sparse.errors import CheckpointError
-from hf_sparse.formats import Spec
+from hf_sparse.cli.casts import refuse_overflow, refuse_rounding
+from hf_sparse.cli.companions import companions_of, copy_companions, left_behind
+from hf_sparse.errors import CheckpointError, warn
 from hf_sparse.integration.checkpoint import Checkpoint, open_checkpoint
-from hf_sparse.integration.files import Location, read_specs
+from hf_sparse.integration.files import Location
+from hf_sparse.integration.foreign import DFloat11
 from hf_sparse.integration.loading import load_checkpoint
-from hf_sparse.integration.selection import linear_layers
-from hf_sparse.integration.transcoding import main_dtype
+from hf_sparse.interop.tensors import main_dtype
 from hf_sparse.text import plain
-
-
-def choose_device(name: str | None) -> torch.device:
-    device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
-    if device.type == "cuda" and not torch.cuda.is_available():
-        raise ValueError("torch finds no GPU here. Pass --device cpu.")
-    return device
 
 
 class Source:
@@ -40,7 +31,7 @@ class Source:
         revision: str | None = None,
         subfolder: str | None = None,
     ) -> None:
-        self.name, self._trusted, self._base = name, trust_remote_code, base
+        self.name, self.is_trusted, self._base = name, trust_remote_code, base
         if revision and Path(name).exists():
             raise ValueError(f"{name} is on this disk, and has no revisions. Leave out --revision.")
         place = {"revision": revision, "subfolder": (subfolder or "").strip("/")}
@@ -54,9 +45,9 @@ class Source:
     def _open_checkpoint(self) -> Checkpoint:
         subfolder, is_local = self.place.get("subfolder", ""), Path(self.name).exists()
         path = Path(self.name, subfolder)
-        arguments = {"trust_remote_code": self._trusted, **self.place}
+        arguments = {"trust_remote_code": self.is_trusted, **self.place}
         if self._base:
-            base = Source(self._base, self._trusted).checkpoint.config
+            base = Source(self._base, self.is_trusted).checkpoint.config
             vars(base).pop("quantization_config", None)
             arguments["config"] = base
         is_model = path.suffix == ".safetensors" or any(
@@ -78,6 +69,8 @@ class Source:
                 f"{self.name} is neither a folder nor a model on the Hub. Check its spelling, and "
                 f"for a private one run `hf auth login` or set HF_TOKEN.{told}"
             ) from error
+        if checkpoint.location.is_one_file and not checkpoint.foreign:
+            raise CheckpointError(f"{self.name} is one file of a model. Give its folder.")
         if self._base and not checkpoint.foreign:
             raise CheckpointError(
                 f"{self.name} is no other project's checkpoint. Leave out --base."
@@ -93,7 +86,7 @@ class Source:
     def _load(self, **kwargs: Any) -> tuple[Any, set[str]]:
         model, info = load_checkpoint(
             self.checkpoint,
-            trust_remote_code=self._trusted,
+            trust_remote_code=self.is_trusted,
             output_loading_info=True,
             **self.place,
             **kwargs,
@@ -114,22 +107,15 @@ class Source:
 
         Without a `cast` it keeps the dtype of its files, which its config does not always name.
         """
-        if self.checkpoint.foreign:
-            tensors = self.checkpoint.tensors.items()
-            specs = {name: lazy.spec for name, lazy in tensors if not lazy.read_quantized}
-        else:
-            specs = read_specs(self.checkpoint.location.weight_files(pickles=True))
-        floats = {name: spec for name, spec in specs.items() if spec.dtype.is_floating_point}
-        dtype = getattr(torch, cast) if cast else main_dtype(floats.values())
-        model, unused = self._load(dtype=dtype, **kwargs)
-
-        # A class can tell Transformers to drop some tensors without a word.
-        held = {*model.state_dict(), *linear_layers(model)}
-        for pattern in model._keys_to_ignore_on_load_unexpected or ():
-            matching = (name for name in specs if re.search(pattern, name))
-            unused |= {name for name in matching if not any(key.endswith(name) for key in held)}
+        checkpoint = self.checkpoint
+        tensors = {key: lazy for key, lazy in checkpoint.tensors.items() if not lazy.read_quantized}
+        dtype = getattr(torch, cast) if cast else main_dtype(tensors.values())
+        if cast:
+            refuse_overflow(tensors, dtype)
+        model, unused = self._load(dtype=dtype, by_tensor=True, **kwargs)
+        unused.update(checkpoint.unused)  # A class can have some dropped without a word.
         if not cast:
-            _refuse_rounding(model, {n: s for n, s in floats.items() if n not in unused}, dtype)
+            refuse_rounding(model, tensors, checkpoint.outline, dtype)
         return model, sorted(unused)
 
     def tokenizer(self) -> Any:
@@ -141,7 +127,7 @@ class Source:
                 tokenizer = transformers.AutoTokenizer.from_pretrained(
                     where.folder,
                     config=self.checkpoint.config,
-                    trust_remote_code=self._trusted,
+                    trust_remote_code=self.is_trusted,
                     **where.hub,
                 )
             except (OSError, TypeError, ValueError) as error:
@@ -160,6 +146,20 @@ class Source:
         inherited = companions_of(Location(self._base)) if self._base else {}
         return inherited | ({} if own.is_one_file else companions_of(own))
 
+    def warn_of_left_behind(self) -> None:
+        """People delete a local original next."""
+        location = self.checkpoint.location
+        folder = Path(self.name, self.place.get("subfolder", ""))
+        if not folder.is_dir():
+            return
+        is_units = isinstance(self.checkpoint.foreign, DFloat11)
+        read = folder.glob("*.safetensors") if is_units else location.weight_files(pickles=True)
+        if names := left_behind(folder, {*self.companions, *(Path(file).name for file in read)}):
+            warn(
+                f"{self.name} also holds {', '.join(names)}, which hf-sparse neither reads nor "
+                "copies. Copy what you need before you delete the original."
+            )
+
     def copy_companions(self, folder: Path) -> None:
         copy_companions(self.companions, folder)
 
@@ -169,18 +169,3 @@ def describe_unused(model: Any, unused: list[str]) -> str:
         f"The original has {len(unused)} tensors that {type(model).__name__} does not use, first "
         f"{plain(unused[0])}. They are left out: keep the original if you need them."
     )
-
-
-def _refuse_rounding(model: Any, floats: dict[str, Spec], dtype: torch.dtype) -> None:
-    loaded = {name: tensor.dtype for name, tensor in model.state_dict().items()}
-    for name, spec in floats.items():
-        if torch.promote_types(spec.dtype, dtype) != dtype:
-            same = (
-                held for key, held in loaded.items() if key.endswith(name) or name.endswith(key)
-            )
-            if name.endswith("inv_freq") or next(same, dtype) == spec.dtype:
-                continue  # Recomputed from the config, or kept in its own dtype.
-            raise CheckpointError(
-                f"{name} is {dtype_name(spec.dtype)} in a {dtype_name(dtype)} model, and loading "
-                f"would round it. Pass --dtype {dtype_name(dtype)} to accept that."
-            )

@@ -3,10 +3,13 @@
 Whatever needs torch is imported on use, so that `--help` answers at once.
 """
 
+from pathlib import Path
+
 from hf_sparse.text import one_of
 
 PROJECTS = ("compressed-tensors", "dfloat11")
 DTYPES = ("bfloat16", "float16", "float32")
+_SWITCHES = {"true": True, "false": False, "yes": True, "no": False, "on": True, "off": False}
 
 
 def format_name(text: str) -> str:
@@ -34,11 +37,7 @@ def dtype(text: str) -> str:
 
 
 def switch(text: str) -> bool:
-    return one_of(text, ("true", "false", "yes", "no", "on", "off"), "value") in (
-        "true",
-        "yes",
-        "on",
-    )
+    return _SWITCHES[one_of(text, _SWITCHES, "value")]
 
 
 def sparsity(text: str) -> float | str:
@@ -65,3 +64,9 @@ def shape(text: str) -> tuple[int, int]:
     if not times:
         raise ValueError(f"{text!r} is not OUTPUTSxINPUTS, such as 14336x4096.")
     return positive(rows), positive(cols)
+
+
+def image(text: str) -> Path:
+    if Path(text).suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise ValueError(f"{text!r} does not end in .png, .svg or .pdf.")
+    return Path(text)

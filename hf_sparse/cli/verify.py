@@ -9,9 +9,9 @@ from tqdm import tqdm
 from hf_sparse.bits.views import dtype_name
 from hf_sparse.cli.source import Source, describe_unused
 from hf_sparse.errors import CheckpointError
-from hf_sparse.integration.comparing import differences, unused_tensors
+from hf_sparse.integration.comparing import differences
 from hf_sparse.integration.config import saved_settings
-from hf_sparse.integration.transcoding import main_dtype
+from hf_sparse.interop.tensors import main_dtype
 
 
 def verify(args: Namespace) -> None:
@@ -20,10 +20,12 @@ def verify(args: Namespace) -> None:
     original = Source(args.against, args.trust_remote_code) if args.against else None
     if original and original.checkpoint.is_compressed:
         raise CheckpointError(f"{args.against} is compressed. Give --against the dense model.")
+    if original:
+        original.warn_of_left_behind()
     copy = source.checkpoint
     layers = [lazy for lazy in copy.tensors.values() if lazy.format]
     faults: dict[str, str] = {}
-    unused = unused_tensors(original.checkpoint) if original else []
+    unused = original.checkpoint.unused if original else []
     if original:
         cast = getattr(torch, args.dtype) if args.dtype else None
         faults = dict(differences(copy, original.checkpoint, cast))
@@ -42,7 +44,7 @@ def verify(args: Namespace) -> None:
         return
     if original:
         print(f"OK: {len(layers)} compressed layers and all other weights equal the original's.")
-    elif copy.foreign:
+    elif not (copy.contents and copy.contents.has_checksums):
         print(f"OK: {len(layers)} compressed layers are well formed. --against checks the values.")
     else:
         print(f"OK: {len(layers)} compressed layers decode, and all tensors match their checksums.")
@@ -53,10 +55,7 @@ def verify(args: Namespace) -> None:
 def _remedy(source: Source, original: Source) -> str:
     if (saved_settings(source.checkpoint.config) or {}).get("prune"):
         return "It was pruned when compressed"
-    found, expected = (
-        main_dtype(lazy.spec for lazy in side.checkpoint.tensors.values())
-        for side in (source, original)
-    )
+    found, expected = (main_dtype(side.checkpoint.tensors.values()) for side in (source, original))
     if found != expected:
         return f"It was cast: to compare after that, pass --dtype {dtype_name(found)}"
     return "Compress the original again"

@@ -30,4 +30,7 @@ class Plain(Format):
     def decode(
         self, payloads: Sequence[torch.Tensor], out: torch.Tensor, runs: Runs | None = None
     ) -> None:
-        as_bits(out).copy_(payloads[0]) if runs is None else runs.copy(payloads[0], as_bits(out))
+        if runs is None:
+            as_bits(out).copy_(payloads[0])
+        else:
+            runs.copy(payloads[0], as_bits(out))

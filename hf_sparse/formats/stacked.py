@@ -33,7 +33,8 @@ class Stacked(Format):
         self.sparse, self.coder = sparse, coder
         self.name = f"{sparse.name}+{coder.name}"
         self.parts = (*sparse.parts[1:], *(_PREFIX + part for part in coder.parts))
-        self.dtypes, self._raw = coder.dtypes, coder.parts.index("raw")
+        self._places, self._raw = len(sparse.parts) - 1, coder.parts.index("raw")
+        self.dtypes = coder.dtypes
         self.typical_sparsity = sparse.typical_sparsity
         self.spare_bits = coder.spare_bits
 
@@ -61,8 +62,7 @@ class Stacked(Format):
         self.sparse.check_layout(matrix)
 
     def find_fault(self, payloads: Sequence[torch.Tensor], matrix: Spec) -> str | None:
-        split = len(self.sparse.parts) - 1
-        places, coded = payloads[:split], payloads[split:]
+        places, coded = payloads[: self._places], payloads[self._places :]
         count, kept_rows = self.sparse.count_values(places, matrix), len(coded[self._raw])
         if count is None or ceil_div(count, WIDTH) != kept_rows:
             return f"its {self.parts[0]} and its other parts disagree"
@@ -77,8 +77,7 @@ class Stacked(Format):
     def decode(
         self, payloads: Sequence[torch.Tensor], out: torch.Tensor, runs: Runs | None = None
     ) -> None:
-        split = len(self.sparse.parts) - 1
-        places, coded = payloads[:split], payloads[split:]
+        places, coded = payloads[: self._places], payloads[self._places :]
         kept = out.new_empty((len(coded[self._raw]), WIDTH))
         matrix = Spec(out.dtype, (runs.rows if runs else len(out), out.shape[1]))
         self.coder.decode(coded, kept, runs and self._kept_runs(places, runs, matrix, len(kept)))

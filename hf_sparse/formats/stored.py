@@ -28,11 +28,14 @@ class Stored(NamedTuple):
     def parts(self) -> tuple[str, ...]:
         return LAYOUTS[self.format].parts + (self.scaling.parts if self.scaling else ())
 
+    @property
+    def _flat(self) -> Spec:
+        return Spec(self.matrix.dtype, matrix_shape(self.matrix.shape))
+
     def check(self, found: Mapping[str, Spec]) -> None:
         """Raises CheckpointError unless these are the dtypes and shapes of its parts."""
         if self.scaling is None:
-            flat = Spec(self.matrix.dtype, matrix_shape(self.matrix.shape))
-            return LAYOUTS[self.format].check_stored(flat, found)
+            return LAYOUTS[self.format].check_stored(self._flat, found)
         LAYOUTS[self.format].check_stored(Spec(self.scaling.codes, self.matrix.shape), found)
         expected = self.scaling.expected_spec(self.matrix)
         for part in self.scaling.parts:
@@ -42,13 +45,9 @@ class Stored(NamedTuple):
 
     def check_structure(self, payloads: Mapping[str, torch.Tensor]) -> None:
         """After `check`, and before any kernel: raises CheckpointError if one could go astray."""
-        format, flat = (
-            LAYOUTS[self.format],
-            Spec(self.matrix.dtype, matrix_shape(self.matrix.shape)),
-        )
-        if flat.nbytes and (
-            fault := format.find_fault([payloads[p].cpu().contiguous() for p in format.parts], flat)
-        ):
+        format = LAYOUTS[self.format]
+        own = [payloads[part].cpu().contiguous() for part in format.parts]
+        if self.matrix.nbytes and (fault := format.find_fault(own, self._flat)):
             raise CheckpointError(fault)
 
     def holding(self, payloads: dict[str, torch.Tensor]) -> CompressedTensor:

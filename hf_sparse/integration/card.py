@@ -12,11 +12,11 @@ from huggingface_hub.repocard import REGEX_YAML_BLOCK
 from transformers.utils import CONFIG_NAME
 
 from hf_sparse.bits.views import dtype_name
+from hf_sparse.errors import warn
 from hf_sparse.formats import DENSE, Stored
 from hf_sparse.integration.checksums import TABLE
 from hf_sparse.integration.config import QUANT_METHOD, SparseConfig
-from hf_sparse.integration.files import read_specs
-from hf_sparse.integration.selection import warn
+from hf_sparse.interop.tensors import open_tensors
 from hf_sparse.nn.module import payload_name
 from hf_sparse.text import readable_size
 
@@ -138,8 +138,8 @@ def _mention(base: str | None) -> str:
 
 def _sizes(stored: dict[str, Stored], weights: list[Path]) -> tuple[int, int]:
     """Bytes of tensors in the files, and what the same tensors would take dense."""
-    specs = read_specs(map(str, weights))
-    specs.pop(TABLE, None)
+    tensors = open_tensors(map(str, weights))
+    specs = {name: lazy.spec for name, lazy in tensors.items() if name != TABLE}
     nbytes = dense = sum(spec.nbytes for spec in specs.values())
     for name, entry in stored.items():
         keys = [payload_name(name, part) for part in entry.parts]

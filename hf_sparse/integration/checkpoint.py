@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import functools
+import re
 from typing import Any
 
 import transformers
@@ -14,11 +15,12 @@ from hf_sparse.errors import CheckpointError
 from hf_sparse.formats import Spec
 from hf_sparse.integration import foreign, native
 from hf_sparse.integration.config import SparseConfig, saved_settings
-from hf_sparse.integration.files import HUB_ARGUMENTS, Location
-from hf_sparse.integration.nesting import compressed_parts, whole_manifest
+from hf_sparse.integration.files import HUB_ARGUMENTS, Location, open_shards
+from hf_sparse.integration.nesting import Contents, compressed_parts, contents_of
 from hf_sparse.integration.outline import Outline, empty_model
 from hf_sparse.interop.tensors import Lazy, Tensors, open_tensors
 
+_LAYER_COUNT = re.compile(r"(n|num|encoder|decoder)_(\w+_)?(layer|block)s?|depth")
 _FOR_REMOTE_CODE = ("code_revision", "trust_remote_code")
 _NOT_FOR_THE_CONFIG = ("quantization_config", "dtype", "torch_dtype", "attn_implementation")
 
@@ -64,15 +66,25 @@ class Checkpoint:
         return Outline(empty_model(model_class, config, self.trust_remote_code), self.key_mapping)
 
     @functools.cached_property
+    def contents(self) -> Contents | None:
+        """If it is one of our own."""
+        if not (saved := saved_settings(self.config)):
+            return None
+        manifest = SparseConfig.from_dict(saved).manifest or {}
+        stored = open_shards(self.location.weight_files(), self.location.name)
+        return contents_of(self.config, manifest, stored)
+
+    @property
+    def unused(self) -> list[str]:
+        return sorted(filter(self.outline.is_unused, self.tensors))
+
+    @functools.cached_property
     def tensors(self) -> Tensors:
         """The dense model's, under the names that they have in the files."""
         if self.foreign:
             return foreign.dense_tensors(self.foreign, self.location, self.outline)
-        if saved := saved_settings(self.config):
-            stored = open_tensors(self.location.weight_files())
-            own = SparseConfig.from_dict(saved).manifest or {}
-            manifest = whole_manifest(self.config, own, stored)
-            tensors = native.dense_tensors(stored, manifest, manifest is own, self.outline)
+        if self.contents:
+            tensors = native.dense_tensors(self.contents, self.outline)
             self.outline.check_complete(tensors, self.location.name)
             return tensors
         files = self.location.weight_files(pickles=True)
@@ -96,9 +108,7 @@ def open_checkpoint(name: str, kwargs: dict[str, Any], auto_class: Any = None) -
         raise CheckpointError(
             f"{name} has no config.json in the subfolder {subfolder!r}. Check it and the revision."
         )
-    for part in (own, own.get("text_config")):
-        if isinstance(part, dict) and isinstance(layers := part.get("num_hidden_layers"), int):
-            limits.check_limit(f"Layers in the config.json of {name}", layers, limits.LAYERS)
+    limits.check_limit(f"Layers in the config.json of {name}", _most_layers(own), limits.LAYERS)
     if isinstance(saved := own.get("quantization_config"), dict) and "manifest" in saved:
         SparseConfig.from_dict(saved)  # Some damage would trip Transformers first.
     config = _config(location, given, kwargs)
@@ -109,6 +119,18 @@ def open_checkpoint(name: str, kwargs: dict[str, Any], auto_class: Any = None) -
         config.quantization_config = saved_settings(part[1])  # Or no quantizer might start.
     trusted, key_mapping = kwargs.get("trust_remote_code"), kwargs.get("key_mapping")
     return Checkpoint(location, config, kind, trusted, auto_class, key_mapping)
+
+
+def _most_layers(config: dict[str, Any]) -> int:
+    """From the JSON, since building a config already takes time for each layer."""
+    most, parts = 0, [config]
+    while parts:
+        for key, value in parts.pop().items():
+            if isinstance(value, dict) and key != "quantization_config":
+                parts.append(value)
+            elif isinstance(value, int) and _LAYER_COUNT.fullmatch(key):
+                most = max(most, value)
+    return most
 
 
 def _config(location: Location, given: Any, kwargs: dict[str, Any]) -> Any:

@@ -10,7 +10,7 @@ import torch
 
 from hf_sparse import limits
 from hf_sparse.bits.views import count_nonzero
-from hf_sparse.errors import CheckpointError
+from hf_sparse.errors import REMEDY, CheckpointError
 from hf_sparse.formats import Spec, Stored
 from hf_sparse.integration.manifest import Manifest, entry_to_json
 from hf_sparse.interop.tensors import Tensors
@@ -22,7 +22,6 @@ except ImportError:
     from zlib import crc32
 
 TABLE = "hf_sparse.checksums"
-REMEDY = "Copy or download the checkpoint again, or compress the original model again."
 
 Read = Callable[[str], torch.Tensor]
 

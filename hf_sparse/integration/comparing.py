@@ -1,39 +1,36 @@
 """Compares a compressed checkpoint with its original, one tensor at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import torch
 from tqdm import tqdm
 
-from hf_sparse.bits.views import as_bits, is_nonzero, matrix_shape, row_chunks
+from hf_sparse.bits.views import as_bits, holds_exactly, is_nonzero, matrix_shape, row_chunks
 from hf_sparse.formats import LAYOUTS
 from hf_sparse.integration.checkpoint import Checkpoint
+from hf_sparse.integration.mismatches import may_be_missing
+from hf_sparse.integration.reverting import saved_tensors
 from hf_sparse.integration.tying import tied_groups
 from hf_sparse.interop.compressed_tensors.settings import Settings
 from hf_sparse.interop.tensors import Lazy
 
 
-def unused_tensors(checkpoint: Checkpoint) -> list[str]:
-    return sorted(key for key in checkpoint.tensors if not checkpoint.outline.saved_name(key))
-
-
 def differences(
-    copy: Checkpoint, original: Checkpoint, cast: torch.dtype | None, may_be_pruned: bool = False
+    copy: Checkpoint, original: Checkpoint, cast: torch.dtype | None, pruned: Collection[str] = ()
 ) -> Iterator[tuple[str, str]]:
-    """Each tensor that differs, and how. With `may_be_pruned`, a zero stands for any weight."""
+    """Each tensor that differs, and how. In a `pruned` weight, a zero stands for any value."""
     outline = copy.outline
     groups = tied_groups(outline.model)
-    ours, theirs = (
-        {name: lazy for key, lazy in side.tensors.items() if (name := outline.saved_name(key))}
-        for side in (copy, original)
-    )
+    # Both by the copy's class, since the original's config may name none.
+    ours, theirs = (saved_tensors(side.tensors, outline) for side in (copy, original))
     for name in tqdm(sorted({*ours, *theirs}), desc="Comparing"):
         names = [name, *map(outline.saved_name, groups.get(outline.renamed(name), ()))]
         found, expected = (
             next((side[n] for n in names if n in side), None) for side in (ours, theirs)
         )
         if found is None or expected is None:
-            yield name, "only one of the models has it"
+            if found is None or not may_be_missing(outline.model, outline.renamed(name)):
+                yield name, "only one of the models has it"
         elif found.spec.shape != expected.spec.shape:
             yield name, f"shape {list(found.spec.shape)}, not {list(expected.spec.shape)}"
         elif not _is_comparable(found.spec.dtype, expected.spec.dtype, cast):
@@ -42,13 +39,16 @@ def differences(
             keeps_sign = not isinstance(copy.foreign, Settings) and (
                 found.format not in LAYOUTS or LAYOUTS[found.format].keeps_negative_zero
             )
+            # A tensor that the model fuses or splits has no name of its own there.
+            own_name = outline.own_name(name)
+            may_be_pruned = own_name in pruned if own_name else bool(pruned)
             if count := _count_different(found, expected, keeps_sign, may_be_pruned):
                 yield name, f"{count} of {torch.Size(found.spec.shape).numel()} values differ"
 
 
 def _is_comparable(found: torch.dtype, expected: torch.dtype, cast: torch.dtype | None) -> bool:
     """Models widen some tensors of their own accord, which loses nothing."""
-    return found in (expected, cast) or torch.promote_types(found, expected) == found
+    return found == cast or holds_exactly(found, expected)
 
 
 def _count_different(found: Lazy, expected: Lazy, keeps_sign: bool, may_be_pruned: bool) -> int:

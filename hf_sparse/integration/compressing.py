@@ -8,7 +8,7 @@ from transformers.core_model_loading import ConversionOps, WeightConverter
 
 from hf_sparse.bits.on_cpu.heap import note_temporary
 from hf_sparse.bits.views import as_bits
-from hf_sparse.errors import CheckpointError, FormatError
+from hf_sparse.errors import FormatError, warn
 from hf_sparse.formats import (
     AUTO,
     FORMATS,
@@ -18,15 +18,9 @@ from hf_sparse.formats import (
     try_compress,
 )
 from hf_sparse.integration.config import SparseConfig
-from hf_sparse.integration.selection import (
-    SHARDED,
-    Target,
-    is_sharded,
-    note_dense,
-    select_targets,
-    warn,
-    why_dense,
-)
+from hf_sparse.integration.mismatches import check_shape, untied_error
+from hf_sparse.integration.notes import note_dense, why_dense
+from hf_sparse.integration.selection import SHARDED, Target, is_sharded, select_targets
 from hf_sparse.integration.tying import tie_payloads
 from hf_sparse.interop.writing import spill
 from hf_sparse.nn.functional import FUSED
@@ -54,11 +48,8 @@ class StillQuantized:
     """Passes for a tensor on its way through Transformers, which would cast the codes."""
 
     def __init__(self, weight: Quantized, dtype: torch.dtype | None = None) -> None:
-        self.weight, self.dtype, self.shape = (
-            weight,
-            dtype or weight.scale.dtype,
-            weight.codes.shape,
-        )
+        self.weight, self.shape = weight, weight.codes.shape
+        self.dtype = dtype or weight.scale.dtype
 
     def to(self, device: Any = None, dtype: torch.dtype | None = None) -> "StillQuantized":
         codes, scale, zero_point, block = self.weight
@@ -76,7 +67,7 @@ class CompressWeights(ConversionOps):
         self._tied: dict[tuple[str, ...], CompressedTensor] = {}
         self.targets = select_targets(model, config)
         self._wanted = set(self.targets)
-        self._spill_folder = config.spill_folder
+        self._spill_folder = config._spill_folder
         if self._spill_folder is not None:
             matrices = ((n, p) for n, p in model.named_parameters() if p.dim() > 1)
             self._wanted |= {name for name, p in matrices if p.dtype == model.config.dtype}
@@ -188,10 +179,8 @@ class CompressWeights(ConversionOps):
         if self._unpruned:
             warn(f"{len(self._unpruned)} layers were not pruned, first {self._unpruned[0]}.")
         if not compressed_slots(model):
-            reasons = Counter(
-                filter(None, map(why_dense, weight_slots(model).values()))
-            ).most_common()
-            told = "; ".join(f"{count} of its layers: {reason}" for reason, count in reasons)
+            reasons = Counter(filter(None, map(why_dense, weight_slots(model).values())))
+            told = "; ".join(f"{n} of its layers: {why}" for why, n in reasons.most_common())
             warn(f"nothing was compressed. {told or 'The model has no Linear or Conv1D layers'}.")
 
 
@@ -207,22 +196,6 @@ def _check_tied(weight: torch.Tensor, held: CompressedTensor, group: tuple[str, 
     decoded = held.decompress().to(weight.device)
     if not ((as_bits(decoded) == as_bits(weight)) | (decoded == weight)).all():
         raise untied_error(group)
-
-
-def untied_error(group: tuple[str, ...]) -> CheckpointError:
-    return CheckpointError(
-        f"The config ties {' and '.join(group)}, but they differ in the checkpoint. Set "
-        "tie_word_embeddings to false, in config.json or as an argument."
-    )
-
-
-def check_shape(name: str, found: torch.Size, expected: torch.Size) -> None:
-    if found != expected:
-        raise CheckpointError(
-            f"{name} has shape {list(found)} in the checkpoint, but config.json asks for "
-            f"{list(expected)}. Use the config that belongs to these weights. A layer can be "
-            "replaced only if it is dense (see ignore), and in a Transformers later than 5.17."
-        )
 
 
 def _why_no_gain(dtype: torch.dtype) -> str:

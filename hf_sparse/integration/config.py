@@ -63,16 +63,17 @@ class SparseConfig(QuantizationConfigMixin):
         self.prune = None if prune is None else parse_sparsity(prune).setting
         self.matmul = check_matmul(matmul)
         self.manifest: Manifest | None = None  # Set once there are weights to describe.
-        self.verify = True  # Whether loading checks the checksums. Never saved.
-        self.spill_folder: Path | None = None  # Where to keep weights in place of memory.
         self.base_model: str | None = None  # Likewise. The model card names it.
+        # The only way to reach the quantizer is through its config. These are never saved.
+        self._verifies = True  # Whether loading checks the checksums.
+        self._spill_folder: Path | None = None  # Where to keep weights in place of memory.
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, SparseConfig) and vars(self) == vars(other)
 
     def to_dict(self) -> dict[str, Any]:
         saved = copy.deepcopy({**vars(self), "manifest": None})
-        del saved["matmul"], saved["manifest"], saved["verify"], saved["spill_folder"]
+        del saved["matmul"], saved["manifest"], saved["_verifies"], saved["_spill_folder"]
         if self.base_model is None:
             del saved["base_model"]
         # Pairs, because their order matters and config.json is written with sorted keys.
@@ -99,7 +100,7 @@ class SparseConfig(QuantizationConfigMixin):
                 f"quantization_config in config.json is damaged ({error}) Restore the file, or "
                 "upgrade hf_sparse."
             ) from error
-        config.verify = verify != UNVERIFIED
+        config._verifies = verify != UNVERIFIED
         config.manifest, config.base_model = manifest, str(base_model) if base_model else None
         unused = config.update(**kwargs)
         return (config, unused) if return_unused_kwargs else config

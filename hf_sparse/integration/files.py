@@ -9,9 +9,8 @@ from typing import Any
 
 from huggingface_hub import is_offline_mode, list_repo_files, snapshot_download
 from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
-from safetensors import SafetensorError
-from transformers.modeling_utils import load_state_dict
 from transformers.utils import (
+    CONFIG_NAME,
     SAFE_WEIGHTS_INDEX_NAME,
     SAFE_WEIGHTS_NAME,
     WEIGHTS_INDEX_NAME,
@@ -20,10 +19,10 @@ from transformers.utils import (
 )
 
 from hf_sparse import limits
-from hf_sparse.errors import CheckpointError
-from hf_sparse.formats import Spec
-from hf_sparse.interop.tensors import REMEDY, Tensors, open_tensors
+from hf_sparse.errors import REMEDY, CheckpointError
+from hf_sparse.interop.tensors import Tensors, open_tensors
 
+WEIGHTS_KEY = "transformers_weights"  # Under which a config may name its weights' file.
 HUB_ARGUMENTS = (
     "cache_dir",
     "force_download",
@@ -105,7 +104,10 @@ class Location:
         if self.is_one_file:
             return [self.name]
         names = [SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME]
-        for name in names + [WEIGHTS_NAME, WEIGHTS_INDEX_NAME] * pickles:
+        names += [WEIGHTS_NAME, WEIGHTS_INDEX_NAME] * pickles
+        if named := (self.read_json(CONFIG_NAME) or {}).get(WEIGHTS_KEY):
+            self.existing(names := [str(named)])
+        for name in names:
             if name.endswith(".json") and (index := self.read_json(name)):
                 if not isinstance(index.get("weight_map"), dict):
                     raise CheckpointError(f"{name} in {self.name} has no weight_map. Restore it.")
@@ -135,7 +137,7 @@ def _names_in(folder: Path) -> list[str]:
 
 
 def open_shards(files: list[str], source: str) -> Tensors:
-    """Transformers joins an index's names to the folder unchecked."""
+    """For one of our own checkpoints. Transformers joins an index's names to it unchecked."""
     if Path(source).is_dir():
         root = Path(os.path.abspath(source))  # noqa: PTH100
         for path in (Path(os.path.abspath(file)) for file in files):  # noqa: PTH100
@@ -145,18 +147,21 @@ def open_shards(files: list[str], source: str) -> Tensors:
                 )
             if not path.is_file():
                 Location(str(path.parent)).weight_files()  # Raises, and names a tensor in it.
+        _check_index(Path(files[0]))
     return open_tensors(files)
 
 
-def read_specs(files: Iterable[str]) -> dict[str, Spec]:
-    """The dtype and shape of each tensor in these files."""
-    specs = {}
-    for file in files:
-        try:
-            tensors = load_state_dict(file, map_location="meta")
-        except (OSError, SafetensorError) as error:
+def _check_index(first: Path) -> None:
+    folder, name = first.parent, SAFE_WEIGHTS_INDEX_NAME
+    if (index := Location(str(folder)).read_json(name)) is None:
+        return
+    if first.name != SAFE_WEIGHTS_NAME and not isinstance(index.get("metadata"), dict):
+        raise CheckpointError(f"{folder / name} has no metadata. Restore it.")
+    if first.name == SAFE_WEIGHTS_NAME and isinstance(index.get("weight_map"), dict):
+        # Saving shards leaves an earlier single file, which Transformers would read instead.
+        shards = set(map(str, index["weight_map"].values())) - {first.name}
+        if shards and all((folder / shard).is_file() for shard in shards):
             raise CheckpointError(
-                f"Cannot read {file}: {error}. Copy or download the checkpoint again."
-            ) from error
-        specs.update({name: Spec(t.dtype, tuple(t.shape)) for name, t in tensors.items()})
-    return specs
+                f"{folder} holds two models: {first.name}, and the shards that {name} lists. "
+                "Delete the older."
+            )

@@ -6,10 +6,9 @@ from typing import Any, NamedTuple
 
 from huggingface_hub.errors import HfHubHTTPError
 
-from hf_sparse.errors import CheckpointError
+from hf_sparse.errors import CheckpointError, warn
 from hf_sparse.integration.files import Location
 from hf_sparse.integration.outline import Outline
-from hf_sparse.integration.selection import warn
 from hf_sparse.interop.compressed_tensors import reading as compressed_tensors
 from hf_sparse.interop.compressed_tensors.settings import CONFIG_KEYS, Settings, find_settings
 from hf_sparse.interop.dfloat11 import reading as dfloat11

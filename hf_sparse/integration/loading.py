@@ -2,13 +2,14 @@
 
 import copy
 import os
+from pathlib import Path
 from typing import Any
 
 from hf_sparse.errors import CheckpointError
 from hf_sparse.integration.checkpoint import Checkpoint, open_checkpoint
 from hf_sparse.integration.config import UNVERIFIED, SparseConfig, saved_settings
 from hf_sparse.integration.foreign import is_foreign_part
-from hf_sparse.integration.transcoding import has_compressed_ends, load_foreign
+from hf_sparse.integration.transcoding import has_compressed_ends, load_by_tensor
 from hf_sparse.nn.functional import EXACT, FUSED, check_matmul
 
 
@@ -44,14 +45,18 @@ def load_checkpoint(
     matmul: str | None = None,
     dequantize: bool = False,
     verify: bool = True,
+    by_tensor: bool = False,
     **kwargs: Any,
 ) -> Any:
+    """`by_tensor` reads a dense checkpoint as a foreign one, so a file may exceed memory."""
     model_class = checkpoint.auto_class or checkpoint.saving_class
     config = _part_for(model_class, checkpoint.config)
     asked, saved = kwargs.pop("quantization_config", None), saved_settings(config)
     matmul = check_matmul(matmul or getattr(asked, "matmul", EXACT))
     if saved:
         _refuse_new_settings(asked, saved)
+        if Path(checkpoint.location.name).is_dir() and not kwargs.get("variant"):
+            checkpoint.contents  # noqa: B018 (names a damaged index, which would trip Transformers)
         config, asked = copy.deepcopy(config), None
         config.quantization_config = {**saved, "matmul": matmul, "verify": verify or UNVERIFIED}
     elif asked is None and (matmul == FUSED or checkpoint.foreign) and not dequantize:
@@ -60,15 +65,16 @@ def load_checkpoint(
         asked = copy.copy(asked)
         asked.matmul = matmul
 
-    wants_info = kwargs.get("output_loading_info")
-    kwargs["output_loading_info"] = True
-    if checkpoint.foreign:
+    wants_info = kwargs.pop("output_loading_info", False)
+    if checkpoint.foreign or by_tensor:
         if not isinstance(asked, SparseConfig | None):
             raise TypeError("A foreign checkpoint takes only a SparseConfig. Decompress it first.")
-        model, info = load_foreign(checkpoint, model_class, config, asked, kwargs)
+        model, info = load_by_tensor(checkpoint, model_class, config, asked, kwargs)
     else:
         kwargs |= {} if asked is None else {"quantization_config": asked}
-        model, info = model_class.from_pretrained(checkpoint.location.name, config=config, **kwargs)
+        model, info = model_class.from_pretrained(
+            checkpoint.location.name, config=config, output_loading_info=True, **kwargs
+        )
     if parts := sorted(filter(is_foreign_part, info["unexpected_keys"])):
         raise CheckpointError(
             f"{checkpoint.location.name} holds {parts[0]}, but its config.json does not say how it "

@@ -20,6 +20,8 @@ from hf_sparse.formats import (
 
 VERSION = 1
 
+_KEYS = {"format", "version", "dtype", "shape", "scaling", "codes", "block", "zero_point"}
+
 
 class Dense(NamedTuple):
     """A layer's weight that was left as it was."""
@@ -73,6 +75,11 @@ def _entry_from_json(name: str, saved: Any) -> Stored | Dense:
             f"{name} has the unknown format {format!r} in config.json. Upgrade hf_sparse."
         )
     _check_version(f"The {format} layout of {name}", saved["version"], LAYOUTS[format].version)
+    if unknown := sorted({*saved, *saved.get("scaling", ())} - _KEYS):
+        raise CheckpointError(
+            f"{name} has the unknown key {unknown[0]!r} in config.json. Upgrade hf_sparse, or "
+            "restore the file."
+        )
     dtype, shape = getattr(torch, saved["dtype"]), tuple(saved["shape"])
     if not isinstance(dtype, torch.dtype) or [*map(type, shape)] not in ([int] * 2, [int] * 3):
         raise TypeError(f"{name} has no proper dtype and shape")

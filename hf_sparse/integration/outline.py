@@ -15,7 +15,7 @@ from transformers.core_model_loading import (
 )
 
 from hf_sparse.errors import CheckpointError
-from hf_sparse.integration.compressing import check_shape
+from hf_sparse.integration.mismatches import check_shape, is_never_saved, may_be_missing
 from hf_sparse.integration.saving import without_converters
 from hf_sparse.interop.tensors import Lazy
 
@@ -52,9 +52,14 @@ class Outline:
         return name
 
     def saved_name(self, key: str) -> str | None:
-        """As `save_pretrained` names it, or None if the model has no use for it."""
-        name = self.renamed(key)
+        """As `save_pretrained` names it, or None if that leaves it out."""
+        if is_never_saved(self.model, name := self.renamed(key)):
+            return None
         return self._saved_names.get(name, name if name in self._own else None)
+
+    def is_unused(self, key: str) -> bool:
+        """Whether saving the model leaves it out, and someone might miss it."""
+        return not self.saved_name(key) and not _matches_any(_ONCE_SAVED, key)
 
     def shape_of(self, key: str) -> tuple[int, ...] | None:
         name = self.renamed(key)
@@ -72,6 +77,10 @@ class Outline:
         """Whether it is one of the model's own tensors, and dense files hold it in another form."""
         name = self.renamed(key)
         return name in self._own and (name not in self._as_saved or self.own_name(key) is None)
+
+    def is_only_in_the_model(self, key: str) -> bool:
+        """As `is_converted`, but the files' form has another name too."""
+        return self.is_converted(key) and self.renamed(key) not in self._as_saved
 
     def layer_of(self, name: str) -> nn.Module | None:
         key = self.own_name(f"{name}.weight")
@@ -102,9 +111,7 @@ class Outline:
                     raise CheckpointError(f"{found[name]} is {spec}, where floats belong. {remedy}")
                 if shape != self._as_saved.get(name, tensor).shape:
                     check_shape(found[name], shape, tensor.shape)
-            elif tied.get(name, name) not in present and not _matches_any(
-                model._keys_to_ignore_on_load_missing or (), name
-            ):
+            elif tied.get(name, name) not in present and not may_be_missing(model, name):
                 raise CheckpointError(f"{source} lacks {name}. {remedy}")
 
 

@@ -9,9 +9,12 @@ from torch import nn
 
 from hf_sparse.errors import FormatError
 from hf_sparse.formats import AUTO, try_compress
-from hf_sparse.integration.reloading import Found, planned_dtype
-from hf_sparse.integration.selection import SHARDED, is_sharded, note_dense
+from hf_sparse.integration.found import Found
+from hf_sparse.integration.notes import note_dense
+from hf_sparse.integration.reloading import planned_dtype
+from hf_sparse.integration.selection import SHARDED, is_sharded
 from hf_sparse.integration.tying import tie_payloads, tied_groups
+from hf_sparse.nn.functional import FUSED
 from hf_sparse.nn.module import to_dense
 from hf_sparse.nn.slots import weight_slots
 
@@ -96,7 +99,7 @@ def _encode(matrix: torch.Tensor, found: Found, matmul: str) -> Any:
             return try_compress(matrix, found.entry.format)
         except FormatError:
             pass
-    return try_compress(matrix, AUTO, matmul == "fused")
+    return try_compress(matrix, AUTO, matmul == FUSED)
 
 
 def _set_dense(slots: list[Any], weight: nn.Parameter) -> None:

@@ -10,13 +10,9 @@ import torch
 from torch import nn
 from tqdm import tqdm
 
+from hf_sparse.errors import warn
 from hf_sparse.integration.config import SparseConfig
-from hf_sparse.integration.selection import (
-    linear_layers,
-    matches,
-    warn,
-    warn_of_unmatched,
-)
+from hf_sparse.integration.selection import linear_layers, matches, warn_of_unmatched
 from hf_sparse.integration.tying import tied_groups
 from hf_sparse.nn.slots import compressed_slots
 from hf_sparse.patterns import Pattern, Sparsity, parse_sparsity

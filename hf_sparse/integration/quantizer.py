@@ -8,20 +8,22 @@ from typing import Any
 import torch
 from transformers.quantizers import HfQuantizer, register_quantizer
 
-from hf_sparse.errors import CheckpointError
+from hf_sparse.errors import CheckpointError, warn
 from hf_sparse.formats import Spec, Stored
 from hf_sparse.integration.adapters import guard_experts
-from hf_sparse.integration.checksums import TABLE
-from hf_sparse.integration.compressing import CompressWeights, check_shape
+from hf_sparse.integration.checksums import TABLE, verify
+from hf_sparse.integration.compressing import CompressWeights
 from hf_sparse.integration.config import QUANT_METHOD, SparseConfig
 from hf_sparse.integration.files import open_shards
-from hf_sparse.integration.nesting import compressed_parts, whole_manifest
+from hf_sparse.integration.found import check_structures
+from hf_sparse.integration.mismatches import check_shape
+from hf_sparse.integration.nesting import compressed_parts, contents_of
+from hf_sparse.integration.notes import note_dense
 from hf_sparse.integration.origin import origin_of, public_name
 from hf_sparse.integration.parallel import Reslicing, follow_class_changes, is_distributed
 from hf_sparse.integration.planning import decoding_nbytes, estimated_nbytes
 from hf_sparse.integration.reloading import (
-    check_contents,
-    check_dense_shapes,
+    check_fit,
     expect_unused,
     find_weights,
     make_room,
@@ -35,7 +37,6 @@ from hf_sparse.integration.saving import (
     guard_when_nested,
     without_converters,
 )
-from hf_sparse.integration.selection import note_dense, warn
 from hf_sparse.integration.tying import restore_weights, submodels
 from hf_sparse.integration.uploading import add_card_on_push
 from hf_sparse.nn.functional import FUSED
@@ -96,14 +97,16 @@ class SparseQuantizer(HfQuantizer):
         if loading.op is not None:
             loading.op.watch_splits(weight_conversions)
             return weight_conversions
-        stored, own = open_shards(loading.files, loading.model.name_or_path), manifest
-        manifest = whole_manifest(loading.model.config, own, stored)
+        stored = open_shards(loading.files, loading.model.name_or_path)
+        contents = contents_of(loading.model.config, manifest, stored)
+        manifest = contents.manifest
         found = find_weights(loading.model, manifest, stored, weight_conversions)
+        # These read the files themselves, so offloaded weights are covered.
+        if contents.has_checksums and self.quantization_config._verifies:
+            verify(stored, manifest)
+        check_structures(found)
         if found:  # Otherwise the files' tensors may yet be split or merged.
-            check_dense_shapes(loading.model, stored, manifest, weight_conversions)
-        # A dense model that saved a compressed part of itself wrote no checksums.
-        has_checksums = self.quantization_config.verify and manifest is own
-        check_contents(found, stored, manifest if has_checksums else None)
+            check_fit(loading.model, contents, weight_conversions)
         if self._is_distributed:
             loading.reslicing = Reslicing(loading.model, found)
             payloads = [key for weight in found.values() for key in weight.keys]
@@ -184,10 +187,10 @@ class SparseQuantizer(HfQuantizer):
         given, renamed = arguments.get("state_dict"), arguments.get("save_original_format", True)
         # Described again, since layers may have been removed or renamed after loading.
         model.config.quantization_config = copy.copy(self.quantization_config)
-        model.config.quantization_config.manifest = describe(model, renamed)
+        model.config.quantization_config.manifest = manifest = describe(model, renamed)
         state = {**(model.state_dict() if given is None else given), **guard_tensors(model)}
         if not getattr(model, "_hf_peft_config_loaded", False):  # Then only the adapter is saved.
-            state[TABLE] = checksum_table(model, state, renamed)
+            state[TABLE] = checksum_table(model, state, manifest, renamed)
         return state, {}
 
     def dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:

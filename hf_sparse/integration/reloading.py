@@ -4,8 +4,7 @@ import copy
 import re
 import traceback
 from collections.abc import Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from transformers.core_model_loading import (
@@ -14,42 +13,21 @@ from transformers.core_model_loading import (
     rename_source_key,
 )
 
-from hf_sparse.errors import CheckpointError
-from hf_sparse.formats import LAYOUTS, SCALING_PARTS, CompressedTensor, Stored
-from hf_sparse.integration.checksums import REMEDY, TABLE, verify
-from hf_sparse.integration.compressing import check_shape, untied_error
+from hf_sparse.errors import REMEDY, CheckpointError
+from hf_sparse.formats import LAYOUTS, SCALING_PARTS, Stored
+from hf_sparse.integration.checksums import TABLE
+from hf_sparse.integration.found import Found
 from hf_sparse.integration.manifest import Dense, Manifest
+from hf_sparse.integration.mismatches import check_shape, may_be_missing, untied_error
+from hf_sparse.integration.nesting import Contents
+from hf_sparse.integration.notes import note_dense
 from hf_sparse.integration.saving import NOTICE, without_converters
-from hf_sparse.integration.selection import note_dense
 from hf_sparse.integration.tying import tie_payloads, tied_groups
 from hf_sparse.interop.tensors import Tensors
 from hf_sparse.nn.module import payload_name
-from hf_sparse.nn.slots import Slot, weight_slots
+from hf_sparse.nn.slots import weight_slots
 
 _PARTS = sorted({*SCALING_PARTS, *(part for format in LAYOUTS.values() for part in format.parts)})
-
-
-class Found(NamedTuple):
-    """A compressed weight, its payloads in the files, and their names there."""
-
-    entry: Stored
-    parts: Tensors
-    keys: list[str]
-
-    @property
-    def files(self) -> str:
-        return ", ".join(dict.fromkeys(lazy.file for lazy in self.parts.values()))
-
-    def check_structure(self, name: str) -> None:
-        try:
-            self.entry.check_structure({part: lazy.read() for part, lazy in self.parts.items()})
-        except CheckpointError as error:
-            raise CheckpointError(
-                f"Cannot load {name} from {self.files}: {error}. {REMEDY}"
-            ) from None
-
-    def read(self) -> CompressedTensor:
-        return self.entry.holding({part: lazy.read() for part, lazy in self.parts.items()})
 
 
 def find_weights(
@@ -80,7 +58,9 @@ def find_weights(
                 )
             copies = [_payloads_of(n, entry, stored, in_files) for n in group]
             weight = _only_copy(group, copies, stored[key].file if key in stored else "config.json")
-            _check(name, slots[name], weight)
+            shape = weight.dense_spec(slots[name].is_transposed).shape
+            check_shape(name, torch.Size(shape), slots[name].weight.shape)
+            weight.check_specs(name)
             found |= dict.fromkeys(group, weight)
 
     listed = {payload_name(name, part) for name, weight in found.items() for part in weight.parts}
@@ -117,31 +97,41 @@ def _only_copy(group: tuple[str, ...], copies: list[Found], file: str) -> Found:
     return first
 
 
-def check_dense_shapes(
-    model: Any, stored: Tensors, manifest: Manifest, conversions: list[Any]
-) -> None:
-    """Transformers would raise its own error, and advise loading random weights instead."""
-    callers = (
-        frame.f_locals
-        for frame, _ in traceback.walk_stack(None)
-        if frame.f_code.co_name == "from_pretrained"
-    )
-    if any(arguments.get("ignore_mismatched_sizes") for arguments in callers):
+def check_fit(model: Any, contents: Contents, conversions: list[Any]) -> None:
+    """Transformers would fill a missing weight at random, and advise that for a misshapen one."""
+    if _accepts_mismatches():
         return
+    stored, manifest, is_whole = contents
     own = model.state_dict()
-    dense = [key for key in stored if not isinstance(manifest.get(key), Stored)]
-    known = dict.fromkeys(own, True)
-    for key, name in _model_names(model, dense, without_converters(conversions), known).items():
-        if name in own:
+    names = _model_names(model, stored, without_converters(conversions), dict.fromkeys(own, True))
+    compressed = {key for key in stored if isinstance(manifest.get(key), Stored)}
+    for key, name in names.items():
+        if name in own and key not in compressed:
             check_shape(key, torch.Size(stored[key].spec.shape), own[name].shape)
+    if not is_whole or type(model).__name__ not in (model.config.architectures or ()):
+        return  # Another class may well have another head.
+
+    groups, present = tied_groups(model), set(names.values())
+    # Outside the blocks, an argument such as add_pooling_layer may leave a layer out.
+    in_blocks = sorted(key for key in compressed if re.search(r"\.\d+\.", key))
+    faults = [f"has no place for {key}" for key in in_blocks if names[key] not in own]
+    faults += [
+        f"asks for {name}, which the files lack"
+        for name, _ in model.named_parameters(remove_duplicate=False)
+        if present.isdisjoint(groups.get(name, (name,))) and not may_be_missing(model, name)
+    ]
+    if faults:
+        raise CheckpointError(
+            f"config.json {faults[0]}. Use the config that belongs to these weights. To drop "
+            "layers, or add random ones, on purpose, pass ignore_mismatched_sizes=True."
+        )
 
 
-def check_contents(found: Mapping[str, Found], stored: Tensors, manifest: Manifest | None) -> None:
-    """Reads the files themselves, so offloaded weights are covered. No manifest, no checksums."""
-    if manifest is not None:
-        verify(stored, manifest)
-    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        list(pool.map(Found.check_structure, found.values(), found))
+def _accepts_mismatches() -> bool:
+    """`from_pretrained` does not show this argument to a quantizer."""
+    frames = (frame for frame, _ in traceback.walk_stack(None))
+    loading = (frame for frame in frames if frame.f_code.co_name == "from_pretrained")
+    return any(frame.f_locals.get("ignore_mismatched_sizes") for frame in loading)
 
 
 def expect_unused(model: Any, keys: Iterable[str], conversions: list[Any]) -> None:
@@ -151,16 +141,6 @@ def expect_unused(model: Any, keys: Iterable[str], conversions: list[Any]) -> No
         *(model._keys_to_ignore_on_load_unexpected or ()),
         *(f"^{re.escape(name)}$" for name in reported),
     }
-
-
-def _check(name: str, slot: Slot, found: Found) -> None:
-    *leading, rows, cols = found.entry.matrix.shape
-    shape = (*leading, cols, rows) if slot.is_transposed else (*leading, rows, cols)
-    check_shape(name, torch.Size(shape), slot.weight.shape)
-    try:
-        found.entry.check({part: lazy.spec for part, lazy in found.parts.items()})
-    except CheckpointError as error:
-        raise CheckpointError(f"Cannot load {name} from {found.files}: {error}. {REMEDY}") from None
 
 
 def make_room(model: Any, found: Mapping[str, Found], matmul: str) -> None:

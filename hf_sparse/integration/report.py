@@ -9,7 +9,7 @@ from torch import nn
 
 from hf_sparse.bits.views import count_nonzero, dtype_name
 from hf_sparse.formats import DENSE
-from hf_sparse.integration.selection import why_dense
+from hf_sparse.integration.notes import why_dense
 from hf_sparse.nn.slots import Slot, own_slots, weight_slots
 from hf_sparse.text import readable_size, table
 
@@ -123,7 +123,7 @@ def _note(slot: Slot | None) -> str:
     return why_dense(slot) or ("embedding" if slot.is_embedding else "")
 
 
-def _sparsity(tensor: torch.Tensor) -> float | None:
+def sparsity_of(tensor: torch.Tensor) -> float | None:
     if tensor.is_meta:
         return None
     return 1 - count_nonzero(tensor.detach()) / tensor.numel() if tensor.numel() else 0.0
@@ -131,7 +131,7 @@ def _sparsity(tensor: torch.Tensor) -> float | None:
 
 def _dense_row(name: str, tensor: torch.Tensor, note: str) -> LayerReport:
     shape, dtype, nbytes = tuple(tensor.shape), dtype_name(tensor.dtype), tensor.nbytes
-    return LayerReport(name, DENSE, shape, dtype, _sparsity(tensor), nbytes, nbytes, note)
+    return LayerReport(name, DENSE, shape, dtype, sparsity_of(tensor), nbytes, nbytes, note)
 
 
 def _compressed_row(name: str, slot: Slot) -> LayerReport:
@@ -141,7 +141,7 @@ def _compressed_row(name: str, slot: Slot) -> LayerReport:
         compressed.format,
         tuple(slot.weight.shape),
         dtype_name(compressed.unscaled().dtype),
-        None if compressed.device.type == "meta" else _sparsity(compressed.decompress()),
+        None if compressed.device.type == "meta" else sparsity_of(compressed.decompress()),
         compressed.nbytes,
         compressed.shape.numel() * compressed.dtype.itemsize,
         f"runs exact: {reason}" if (reason := slot.module.why_exact()) else "",

@@ -10,7 +10,7 @@ from transformers.modeling_utils import remove_tied_weights_from_state_dict
 from hf_sparse.formats import Stored
 from hf_sparse.integration.checksums import TABLE, make_table
 from hf_sparse.integration.manifest import Dense, Manifest
-from hf_sparse.integration.selection import why_dense
+from hf_sparse.integration.notes import why_dense
 from hf_sparse.nn.slots import compressed_slots, weight_slots
 
 # The name of a tensor that no model expects, so that stock Transformers prints it in its report.
@@ -20,6 +20,10 @@ NOTICE = "THIS MODEL IS COMPRESSED: import hf_sparse before loading it"
 def without_converters(conversions: list[Any]) -> list[Any]:
     """Renamings are safe for payloads, but a converter would split or merge them as weights."""
     return [entry for entry in conversions if not isinstance(entry, WeightConverter)]
+
+
+def _has_converters(model: Any) -> bool:
+    return any(isinstance(entry, WeightConverter) for entry in model._weight_conversions)
 
 
 def guard_tensors(model: Any) -> dict[str, torch.Tensor]:
@@ -53,27 +57,26 @@ def describe(model: Any, as_original: bool = True) -> Manifest:
             entries[name] = Stored.describing(slot.stored)
         elif reason := why_dense(slot):
             entries[name] = Dense(reason)
-    if (
-        not as_original
-        or without_converters(model._weight_conversions) != model._weight_conversions
-    ):
+    if not as_original or _has_converters(model):
         return entries
     # With no converter, this only renames, and never looks at a value.
     return revert_weight_conversion(model, entries)  # type: ignore[arg-type]
 
 
-def checksum_table(model: Any, state: dict[str, Any], as_original: bool) -> torch.Tensor:
+def checksum_table(
+    model: Any, state: dict[str, Any], manifest: Manifest, as_original: bool
+) -> torch.Tensor:
     """For the tensors that `save_pretrained` will make of `state`, by following its steps."""
     left_out = (*(model._keys_to_ignore_on_save or ()), TABLE)
     kept = {name: tensor for name, tensor in state.items() if name not in left_out}
-    kept, manifest = remove_tied_weights_from_state_dict(kept, model), describe(model, as_original)
+    kept = remove_tied_weights_from_state_dict(kept, model)
 
     def read(name: str) -> torch.Tensor:
         return load_offloaded_parameter(model, name) if kept[name].is_meta else kept[name]
 
     if not as_original:
         return make_table(kept, read, manifest)
-    if without_converters(model._weight_conversions) != model._weight_conversions:
+    if _has_converters(model):
         converted = revert_weight_conversion(model, {name: read(name) for name in kept})
         return make_table(converted, converted.__getitem__, manifest)
     names: Any = revert_weight_conversion(model, {name: name for name in kept})  # type: ignore[misc]

@@ -1,4 +1,4 @@
-"""Decides which of a model's weights to compress, and records why the others stay dense."""
+"""Decides which of a model's weights to compress."""
 
 import re
 import warnings
@@ -7,15 +7,15 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from hf_sparse.errors import SparseWarning
+from hf_sparse.errors import SparseWarning, warn
 from hf_sparse.formats import AUTO, FORMATS
 from hf_sparse.integration.config import REGEX_PREFIX, SparseConfig
+from hf_sparse.integration.notes import note_dense
 from hf_sparse.integration.tying import tied_groups
 from hf_sparse.nn.slots import Slot, weight_slots
 
 SHARDED = "its slice on this rank is not compressed"
 
-_REASONS = "_hf_sparse_dense_because"
 _CLASSIFIER = re.compile(r"(classifier|classification_head|score)\.")
 _TIED = "tied to another weight"
 
@@ -33,17 +33,6 @@ class Target(NamedTuple):
 def linear_layers(model: nn.Module) -> dict[str, nn.Module]:
     """Linear and Conv1D layers, compressed or not, by the name of their weight."""
     return {key: slot.module for key, slot in weight_slots(model).items() if slot.is_linear}
-
-
-def note_dense(slot: Slot, reason: str | None) -> None:
-    """Kept on the module, whose name may change, as when an adapter wraps it. None forgets."""
-    reasons = {**vars(slot.module).pop(_REASONS, {}), slot.attribute: reason}
-    if reasons := {attribute: why for attribute, why in reasons.items() if why}:
-        vars(slot.module)[_REASONS] = reasons
-
-
-def why_dense(slot: Slot) -> str | None:
-    return vars(slot.module).get(_REASONS, {}).get(slot.attribute)
 
 
 def is_sharded(slot: Slot) -> bool:
@@ -97,6 +86,13 @@ def select_targets(model: Any, config: SparseConfig) -> dict[str, Target]:
     return targets
 
 
+def select_quietly(model: Any, config: SparseConfig) -> dict[str, Target]:
+    """For a look before or after loading, which gives the warnings itself."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", SparseWarning)
+        return select_targets(model, config)
+
+
 def _is_named(name: str, config: SparseConfig) -> bool:
     return name in config.overrides or name in (config.targets or ())
 
@@ -138,10 +134,6 @@ def warn_of_unmatched(model: nn.Module, config: SparseConfig) -> None:
     _warn_of_unmatched("targets", config.targets or [], layers | named, "Linear or Conv1D layer")
     # Ignoring an embedding may be needless, but has the effect that was meant.
     _warn_of_unmatched("ignore", config.ignore, layers | slots, "Linear or Conv1D layer")
-
-
-def warn(message: str) -> None:
-    warnings.warn(f"hf_sparse: {message}", SparseWarning, stacklevel=2)
 
 
 def _heads(model: Any) -> dict[nn.Module, bool]:

@@ -1,29 +1,29 @@
-"""A report on a checkpoint from its headers, without reading a weight."""
+"""A report on a checkpoint from its headers, without loading the model."""
 
 import dataclasses
 import math
+
+from transformers.core_model_loading import dot_natural_key
 
 from hf_sparse.bits.views import dtype_name
 from hf_sparse.formats import DENSE
 from hf_sparse.integration.checkpoint import Checkpoint
 from hf_sparse.integration.checksums import check_listed
-from hf_sparse.integration.config import SparseConfig, saved_settings
-from hf_sparse.integration.nesting import whole_manifest
-from hf_sparse.integration.reloading import find_weights, make_room
-from hf_sparse.integration.report import LayerReport, Report, report
-from hf_sparse.interop.tensors import open_tensors
+from hf_sparse.integration.reloading import check_fit, find_weights, make_room
+from hf_sparse.integration.report import LayerReport, Report, report, sparsity_of
 from hf_sparse.nn.functional import EXACT
 
 
-def survey(checkpoint: Checkpoint) -> Report:
-    """Only our own checkpoints record their sparsity."""
-    if not (saved := saved_settings(checkpoint.config)):
-        return _by_tensor(checkpoint)
+def survey(checkpoint: Checkpoint, count_zeros: bool = False) -> Report:
+    """Only our own checkpoints record their sparsity. `count_zeros` reads the others' weights."""
+    if not checkpoint.contents:
+        return _by_tensor(checkpoint, count_zeros)
     outline = checkpoint.outline_for(checkpoint.saving_class, checkpoint.config)
-    stored, own = open_tensors(checkpoint.location.weight_files()), SparseConfig.from_dict(saved)
-    manifest = whole_manifest(checkpoint.config, own.manifest or {}, stored)
+    stored, manifest, has_checksums = checkpoint.contents
     found = find_weights(outline.model, manifest, stored, outline.conversions)
-    rows = check_listed(stored, manifest) if manifest is own.manifest else {}
+    rows = check_listed(stored, manifest) if has_checksums else {}
+    if found:
+        check_fit(outline.model, checkpoint.contents, outline.conversions)
     parameters = dict(outline.model.named_parameters(remove_duplicate=False))
     for key, lazy in stored.items():
         name = outline.renamed(key)
@@ -44,9 +44,10 @@ def survey(checkpoint: Checkpoint) -> Report:
     return Report(tuple(layers), whole.other_nbytes)
 
 
-def _by_tensor(checkpoint: Checkpoint) -> Report:
+def _by_tensor(checkpoint: Checkpoint, count_zeros: bool) -> Report:
     layers, other_nbytes = [], 0
-    for key, lazy in checkpoint.tensors.items():
+    for key in sorted(checkpoint.tensors, key=dot_natural_key):
+        lazy = checkpoint.tensors[key]
         dtype, shape = lazy.spec
         nbytes = lazy.spec.nbytes if lazy.stored_nbytes is None else lazy.stored_nbytes
         if len(shape) < 2 or not math.prod(shape):
@@ -54,6 +55,6 @@ def _by_tensor(checkpoint: Checkpoint) -> Report:
         else:
             name, format = key.removesuffix(".weight"), lazy.format or DENSE
             note = "8-bit, with scales" if lazy.read_quantized else ""
-            sizes = nbytes, lazy.spec.nbytes
-            layers.append(LayerReport(name, format, shape, dtype_name(dtype), None, *sizes, note))
+            sizes = sparsity_of(lazy.read()) if count_zeros else None, nbytes, lazy.spec.nbytes
+            layers.append(LayerReport(name, format, shape, dtype_name(dtype), *sizes, note))
     return Report(tuple(layers), other_nbytes)

@@ -1,14 +1,10 @@
-"""Loads a foreign checkpoint as if it were a dense one that is compressed on the fly.
+"""Loads any checkpoint's tensors as if they were a dense one's, compressed on the fly.
 
 Transformers then reads one tensor at a time. For a checkpoint that it takes to be quantized already
 it reads ahead in threads, which would pile dense tensors up on the device.
 """
 
 import copy
-import math
-import warnings
-from collections import Counter
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -16,17 +12,17 @@ import torch
 from transformers import GenerationConfig
 from transformers.utils import GENERATION_CONFIG_NAME
 
-from hf_sparse.formats import Spec
+from hf_sparse.errors import warn
 from hf_sparse.integration.checkpoint import Checkpoint
 from hf_sparse.integration.compressing import StillQuantized
 from hf_sparse.integration.config import SparseConfig
 from hf_sparse.integration.foreign import DFloat11
 from hf_sparse.integration.origin import origin_at, public_name
 from hf_sparse.integration.outline import Outline
-from hf_sparse.integration.selection import select_targets, warn
+from hf_sparse.integration.selection import select_quietly
 from hf_sparse.integration.tying import tied_groups
 from hf_sparse.integration.uploading import add_card_on_push
-from hf_sparse.interop.tensors import Lazy
+from hf_sparse.interop.tensors import Lazy, main_dtype
 from hf_sparse.nn.slots import weight_slots
 
 
@@ -46,14 +42,14 @@ class _Slice:
         return self._lazy.read()[index]
 
 
-def load_foreign(
+def load_by_tensor(
     checkpoint: Checkpoint,
     model_class: Any,
     config: Any,
     settings: SparseConfig | None,
     kwargs: dict[str, Any],
-) -> Any:
-    """Without `settings`, the model is dense."""
+) -> tuple[Any, dict[str, Any]]:
+    """The model and its loading info. Without `settings`, the model is dense."""
     tensors, location = checkpoint.tensors, checkpoint.location
     outline = checkpoint.outline
     tied = tied_groups(outline.model)
@@ -74,13 +70,12 @@ def load_foreign(
     if kwargs.get("dtype", kwargs.pop("torch_dtype", None)) in (None, "auto"):
         kwargs["dtype"] = _saved_dtype(checkpoint)
     has_own_generation_config = kwargs.get("generation_config") is not None
-    loaded = type(outline.model).from_pretrained(
+    model, info = type(outline.model).from_pretrained(
         None,
         config=config,
         state_dict={key: _Slice(lazy, key in kept) for key, lazy in tensors.items()},
-        **kwargs | {"quantization_config": settings},
+        **kwargs | {"quantization_config": settings, "output_loading_info": True},
     )
-    model = loaded[0] if kwargs.get("output_loading_info") else loaded
     model.name_or_path = model.config.name_or_path = location.name
     if settings:
         origin = origin_at(location)
@@ -89,7 +84,7 @@ def load_foreign(
     saved = location.file(GENERATION_CONFIG_NAME)
     if saved and model.can_generate() and not has_own_generation_config:
         model.generation_config = GenerationConfig.from_pretrained(Path(saved).parent)
-    return loaded
+    return model, info
 
 
 def has_compressed_ends(checkpoint: Checkpoint) -> bool:
@@ -107,12 +102,9 @@ def has_compressed_ends(checkpoint: Checkpoint) -> bool:
 
 
 def _among_targets(keys: list[str], outline: Outline, settings: SparseConfig) -> set[str]:
-    with warnings.catch_warnings():  # Loading gives them again.
-        warnings.simplefilter("ignore")
-        targets = select_targets(outline.model, settings)
     layers = {
         name
-        for name, target in targets.items()
+        for name, target in select_quietly(outline.model, settings).items()
         if target.slot.is_linear and target.group == (name,)
     }
     return {key for key in keys if outline.own_name(key) in layers}
@@ -121,13 +113,4 @@ def _among_targets(keys: list[str], outline: Outline, settings: SparseConfig) ->
 def _saved_dtype(checkpoint: Checkpoint) -> torch.dtype:
     if isinstance(checkpoint.foreign, DFloat11):
         return torch.bfloat16
-    return checkpoint.config.dtype or main_dtype(lazy.spec for lazy in checkpoint.tensors.values())
-
-
-def main_dtype(specs: Iterable[Spec]) -> torch.dtype:
-    """That of most weights."""
-    sizes: Counter[torch.dtype] = Counter()
-    for spec in specs:
-        if spec.dtype.is_floating_point:
-            sizes[spec.dtype] += math.prod(spec.shape)
-    return max(sizes, key=sizes.__getitem__, default=torch.float32)
+    return checkpoint.config.dtype or main_dtype(checkpoint.tensors.values())

@@ -11,10 +11,10 @@ from huggingface_hub import CommitInfo, CommitOperationAdd, CommitOperationDelet
 from huggingface_hub.errors import HfHubHTTPError
 from transformers.utils import CHAT_TEMPLATE_DIR
 
+from hf_sparse.errors import warn
 from hf_sparse.integration.card import build_card, is_compressed, read_card, without_section
 from hf_sparse.integration.files import Location
 from hf_sparse.integration.origin import CARD_NAME, LICENCE_FILES, PREPROCESSOR_FILES, matching
-from hf_sparse.integration.selection import warn
 
 _MODEL_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 _TOKENIZER_CONFIG = "tokenizer_config.json"

@@ -5,6 +5,9 @@ import dataclasses
 import functools
 import json
 import math
+import mmap
+import sys
+from collections import Counter
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -14,10 +17,10 @@ from safetensors import SafetensorError, safe_open
 from transformers.modeling_utils import str_to_torch_dtype
 
 from hf_sparse import limits
-from hf_sparse.errors import CheckpointError
+from hf_sparse.errors import REMEDY, CheckpointError
 from hf_sparse.formats import Quantized, Spec
 
-REMEDY = "Copy or download the checkpoint again."
+_MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)  # Python names it from 3.13 on.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,9 +69,7 @@ def _open_file(file: str) -> Tensors:
         lost = _first_cut(header, size - start) if header else "any tensor"
         raise CheckpointError(f"Cannot read {lost} from {file}: {error}. {REMEDY}") from error
 
-    @functools.cache
-    def mapped() -> torch.Tensor:
-        return torch.from_file(file, shared=False, size=size, dtype=torch.uint8, device="cpu")
+    mapped = functools.cache(functools.partial(_map, file, size))
 
     def read(spec: Spec, first: int) -> torch.Tensor:
         data = mapped()[first : first + spec.nbytes]
@@ -85,6 +86,19 @@ def _open_file(file: str) -> Tensors:
         reader = functools.partial(read, spec, start + header[name]["data_offsets"][0])
         tensors[name] = Lazy(spec, reader, file=file)
     return tensors
+
+
+def _map(file: str, size: int) -> torch.Tensor:
+    """Writing to it changes only this process's copy."""
+    try:
+        return torch.from_file(file, shared=False, size=size, dtype=torch.uint8, device="cpu")
+    except RuntimeError:
+        if sys.platform != "linux":
+            raise
+    # Linux refuses that for a file larger than memory. This way works, but keeps the file open.
+    with Path(file).open("rb") as opened:
+        pages = mmap.mmap(opened.fileno(), size, mmap.MAP_PRIVATE | _MAP_NORESERVE)
+    return torch.frombuffer(pages, dtype=torch.uint8)
 
 
 def _read_header(file: str, size: int) -> tuple[int, dict[str, Any]]:
@@ -120,3 +134,12 @@ def add_decoded(tensors: Tensors, name: str, decoded: Lazy) -> None:
             f"{tensors[name].file} holds {name} twice: it is also there compressed. {REMEDY}"
         )
     tensors[name] = decoded
+
+
+def main_dtype(tensors: Iterable[Lazy]) -> torch.dtype:
+    """That of most weights."""
+    sizes: Counter[torch.dtype] = Counter()
+    for spec in (lazy.spec for lazy in tensors):
+        if spec.dtype.is_floating_point:
+            sizes[spec.dtype] += math.prod(spec.shape)
+    return max(sizes, key=sizes.__getitem__, default=torch.float32)

@@ -1,13 +1,12 @@
 """Multiplies by a compressed weight."""
 
 import functools
-import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from hf_sparse.errors import SparseWarning
+from hf_sparse.errors import warn
 from hf_sparse.formats import CompressedTensor
 from hf_sparse.nn.fused import fused_product, suits_fused, why_not_fused
 
@@ -38,7 +37,7 @@ def linear(
     product: Product = functools.partial(_exact_product, compressed)
     if check_matmul(matmul) == FUSED:
         if reason := why_not_fused(compressed, x.dtype):
-            warnings.warn(f"{reason}, so this runs exact.", SparseWarning, stacklevel=2)
+            warn(f"{reason}, so this runs exact.")
         elif suits_fused(x, compressed, bias):
             product = functools.partial(fused_product, compressed)
     return differentiable(product, x, bias, compressed)

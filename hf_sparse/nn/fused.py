@@ -35,8 +35,14 @@ def why_not_fused(compressed: CompressedTensor, dtype: torch.dtype) -> str | Non
 @torch.compiler.assume_constant_result
 def _is_before_ampere(device: torch.device) -> bool:
     """There Triton's `tl.dot` uses no tensor cores, and the kernels spill."""
+    capability = _nvidia_capability(device)
+    return capability is not None and capability < (8, 0)
+
+
+@functools.cache
+def _nvidia_capability(device: torch.device) -> tuple[int, int] | None:
     is_nvidia = torch.cuda.is_available() and torch.version.hip is None
-    return is_nvidia and torch.cuda.get_device_capability(device) < (8, 0)
+    return torch.cuda.get_device_capability(device) if is_nvidia else None
 
 
 def suits_fused(x: torch.Tensor, compressed: CompressedTensor, bias: torch.Tensor | None) -> bool:

@@ -1,14 +1,13 @@
 """What all modules with compressed weights share."""
 
 import functools
-import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-from hf_sparse.errors import CheckpointError, SparseWarning
+from hf_sparse.errors import CheckpointError, warn
 from hf_sparse.formats import CompressedTensor, Spec, Stored
 from hf_sparse.nn.weight import ReadOnlyWeight, refuse_write
 
@@ -86,7 +85,7 @@ class CompressedModule(nn.Module):
         self.compute_dtype = fn(probe).dtype
         super()._apply(fn, recurse)
         if was_fused and (reason := self.why_exact()):
-            warnings.warn(f"hf_sparse: {reason}, so layers now run exact.", SparseWarning, 1)
+            warn(f"{reason}, so layers now run exact.")
         return self
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:

@@ -8,7 +8,7 @@ except ModuleNotFoundError as error:
         name=error.name,
     ) from error
 
-from hf_sparse.onnx.report import Report, Status, WeightReport
+from hf_sparse.onnx.report import Report
 from hf_sparse.onnx.sparsity import check, prune
 
-__all__ = ["Report", "Status", "WeightReport", "check", "prune"]
+__all__ = ["Report", "check", "prune"]

@@ -1,10 +1,9 @@
 """Decides which weights are eligible."""
 
 import re
-import warnings
 from collections.abc import Sequence
 
-from hf_sparse.errors import SparseWarning
+from hf_sparse.errors import warn
 from hf_sparse.onnx.tensors import PRUNABLE, type_name
 from hf_sparse.onnx.tracing import Weight
 
@@ -19,14 +18,10 @@ def reasons_to_skip(weights: Sequence[Weight], skip: Sequence[str]) -> dict[Weig
         matches = [weight for weight in weights if any(map(regex.match, weight.names))]
         reasons.update(dict.fromkeys(matches, f"the skip list has {pattern!r}"))
         if not matches:
-            _warn(f"{pattern!r} in the skip list matches no weight, and no node that has one.")
+            warn(f"{pattern!r} in the skip list matches no weight, and no node that has one.")
     if all(reasons.values()):
-        _warn("the model has no eligible weight, so nothing is pruned or checked.")
+        warn("the model has no eligible weight, so nothing is pruned or checked.")
     return reasons
-
-
-def _warn(message: str) -> None:
-    warnings.warn(f"hf_sparse: {message}", SparseWarning, stacklevel=4)
 
 
 def _compile(pattern: str) -> re.Pattern[str]:

@@ -68,9 +68,8 @@ def _use_threads(count: int) -> bool:
     with _pool_lock:
         before = torch.get_num_threads()
         numba.set_num_threads(count)
-        if (
-            torch.get_num_threads() != before
-        ):  # Starting, numba resets the OpenMP that torch shares.
+        # Starting, numba resets the OpenMP that torch shares.
+        if torch.get_num_threads() != before:
             torch.set_num_threads(before)
     return numba.threading_layer() != "workqueue"
 

@@ -56,11 +56,8 @@ class Bitmask(SparseFormat):
 
         mask, offsets, bases = (part.numpy() for part in places)
         count, last_bits = checks.count_values(mask, offsets, bases), matrix.shape[1] % 8
-        return (
-            None
-            if count < 0 or (last_bits and (mask[:, -1] >> last_bits).any())
-            else count + PADDING
-        )
+        has_stray_bits = last_bits and (mask[:, -1] >> last_bits).any()
+        return None if count < 0 or has_stray_bits else count + PADDING
 
     def values_before(
         self, places: Sequence[torch.Tensor], rows: torch.Tensor, cols: int

@@ -7,6 +7,7 @@ from hf_sparse.bits.on_cpu.threads import serial_kernel
 from hf_sparse.bits.segments import SEGMENT
 from hf_sparse.formats.huffman.code import limit_of
 from hf_sparse.formats.huffman.layout import PER_TILE, WORD_BITS, code_words
+from hf_sparse.formats.huffman.window import window_at
 
 _SPARE_BITS = WORD_BITS * code_words(0)
 
@@ -23,9 +24,8 @@ def find_fault(
     if (entries[firsts] != entries).any() or (np.bincount(firsts)[firsts] != spans).any():
         return "its table is no prefix code"
     end = _end_of_stream(codes.numpy(), lengths, limit, offsets.numpy(), bases.numpy(), cols)
-    return (
-        None if end >= 0 and code_words(end) == len(codes) else "its index does not fit its codes"
-    )
+    fits = end >= 0 and code_words(end) == len(codes)
+    return None if fits else "its index does not fit its codes"
 
 
 @serial_kernel
@@ -46,10 +46,8 @@ def _end_of_stream(
     for row in range(offsets.shape[0]):
         for segment in range(offsets.shape[1]):
             base = bases[number // PER_TILE]
-            start, count = (
-                base + (offsets[row, segment] & 0xFFFF),
-                min(SEGMENT, cols - segment * SEGMENT),
-            )
+            start = base + (offsets[row, segment] & 0xFFFF)
+            count = min(SEGMENT, cols - segment * SEGMENT)
             if not (0 <= base <= last and least <= start <= min(most, last)):
                 return -1
             least, most, number = start + count, start + count * limit, number + 1
@@ -57,14 +55,7 @@ def _end_of_stream(
                 for _ in range(count):
                     if start > last:
                         return -1
-                    word, following = (
-                        np.uint64(codes[start >> 6]),
-                        np.uint64(codes[(start >> 6) + 1]),
-                    )
-                    skipped = np.uint64(start & 63)
-                    window = word << skipped | following >> np.uint64(1) >> (
-                        skipped ^ np.uint64(63)
-                    )
+                    window = window_at(codes, np.uint64(start))
                     start += lengths[window >> np.uint64(WORD_BITS - limit)]
                 least = most = start
     return most

@@ -1,7 +1,6 @@
 """Builds a length-limited Huffman code from a histogram, and the table that decodes it.
 
-Codes are canonical: ordered by length and then by symbol, they count upwards. The table is indexed
-by the next `limit` bits, and an entry is `symbol << 8 | length`.
+The table is indexed by the next `limit` bits, and an entry is `symbol << 8 | length`.
 """
 
 import math
@@ -11,7 +10,7 @@ import numpy as np
 import torch
 
 from hf_sparse.bits.exponents import ESCAPE_BITS
-from hf_sparse.bits.prefix_codes import limited_lengths
+from hf_sparse.bits.prefix_codes import canonical_code, limited_lengths
 
 # Either way a 32-bit window holds four codes. The smaller table spans two cache lines, not four.
 USUAL_LIMIT = 7
@@ -44,13 +43,9 @@ def build_code(histogram: np.ndarray) -> Code:
     counts[0] += histogram.sum() - counts.sum()
 
     lengths = limited_lengths(counts, limit)
-    symbols = np.flatnonzero(lengths)
-    symbols = symbols[np.argsort(lengths[symbols], kind="stable")]
-    spans = 1 << limit - lengths[symbols]
-    values = np.zeros_like(lengths)
-    values[symbols] = (spans.cumsum() - spans) // spans
+    values, symbols = canonical_code(lengths, limit)
     # Resizing repeats a lone symbol, whose code covers only half of the table.
-    table = np.resize(np.repeat(symbols << 8 | lengths[symbols], spans), 1 << limit)
+    table = np.resize(symbols << 8 | lengths[symbols], 1 << limit)
     written = np.arange(256) * coded
     return Code(coded, lengths[written], values[written], table.astype(np.int16))
 

@@ -25,6 +25,7 @@ from hf_sparse.bits.runs import Runs
 from hf_sparse.formats.huffman.code import limit_of
 from hf_sparse.formats.huffman.cpu_encode import encode
 from hf_sparse.formats.huffman.layout import PER_TILE
+from hf_sparse.formats.huffman.window import window_at
 
 __all__ = ["decode", "encode", "multiply"]
 
@@ -66,14 +67,6 @@ def _widen_table(table: np.ndarray, limit: int) -> np.ndarray:
 
 
 @inner_kernel
-def _window(codes: np.ndarray, position: u64) -> u64:
-    """The next 63 bits and a one, whose place then tells how many have been shifted out."""
-    at, skipped = position >> u64(6), position & u64(63)
-    following = u64(codes[at + u64(1)]) >> u64(1) >> (skipped ^ u64(63))
-    return u64(codes[at]) << skipped | following | u64(1)
-
-
-@inner_kernel
 def _step(wide: np.ndarray, symbols: np.ndarray, window: u64, at: u64) -> tuple[u64, u64]:
     peek = window >> u64(64 - _PEEK_BITS)
     # Loading each field by itself beats shifting it out: the shift units are the bottleneck.
@@ -93,8 +86,8 @@ def _decode_streams(
     last = u64(64 * (len(codes) - 2))
     while (a0 < e0) | (a1 < e1) | (a2 < e2) | (a3 < e3):
         a0, a1, a2, a3 = min(a0, e0), min(a1, e1), min(a2, e2), min(a3, e3)
-        w0, w1 = _window(codes, positions[0]), _window(codes, positions[1])
-        w2, w3 = _window(codes, positions[2]), _window(codes, positions[3])
+        w0, w1 = window_at(codes, positions[0]), window_at(codes, positions[1])
+        w2, w3 = window_at(codes, positions[2]), window_at(codes, positions[3])
         for _ in range(_LOOKUPS_PER_WINDOW):
             w0, a0 = _step(wide, symbols, w0, a0)
             w1, a1 = _step(wide, symbols, w1, a1)

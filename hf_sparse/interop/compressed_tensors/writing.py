@@ -1,7 +1,6 @@
 """Writes a checkpoint as compressed-tensors 0.14 does."""
 
 import math
-import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -9,7 +8,7 @@ from typing import Any
 import torch
 
 from hf_sparse.bits.views import count_nonzero
-from hf_sparse.errors import SparseWarning
+from hf_sparse.errors import warn
 from hf_sparse.interop.compressed_tensors.bitmasks import bitmask_parts, two_four_parts
 from hf_sparse.interop.compressed_tensors.settings import BITMASK, DENSE, QUANT_METHOD, TWO_FOUR
 from hf_sparse.interop.tensors import Tensors
@@ -43,8 +42,7 @@ def write(
             all_two_four &= matrix.shape[1] % 4 == 0 and first_violation(matrix, "2:4") is None
     format = DENSE if not zeros else TWO_FOUR if all_two_four else BITMASK
     if format == DENSE:
-        message = "no layer has enough zeros to shrink, so all are written dense. Prune it first."
-        warnings.warn(message, SparseWarning, stacklevel=1)
+        warn("no layer has enough zeros to shrink, so all are written dense. Prune it first.")
 
     def groups() -> Iterator[dict[str, torch.Tensor]]:
         encode = two_four_parts if format == TWO_FOUR else bitmask_parts

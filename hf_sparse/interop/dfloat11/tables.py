@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hf_sparse.bits.prefix_codes import limited_lengths
+from hf_sparse.bits.prefix_codes import canonical_code, limited_lengths
 
 FIRST_POINTER = 240
 
@@ -31,14 +31,8 @@ def build_code(histogram: np.ndarray, shortest: int = 1) -> Code:
 
 def _canonical(lengths: np.ndarray, shortest: int) -> Code:
     lengths = np.where(lengths > 0, np.maximum(lengths, shortest), 0)
-    used = np.flatnonzero(lengths)
-    used = used[np.argsort(lengths[used], kind="stable")]
-    spans = 1 << _LIMIT - lengths[used]
-    values = np.zeros_like(lengths)
-    values[used] = (spans.cumsum() - spans) // spans
-
-    decoded = np.full(1 << _LIMIT, used[0])
-    decoded[: spans.sum()] = np.repeat(used, spans)
+    values, symbols = canonical_code(lengths, _LIMIT)
+    decoded = np.pad(symbols, (0, (1 << _LIMIT) - len(symbols)), constant_values=symbols[0])
     by_first_byte = decoded.reshape(256, 256)
     first = by_first_byte[:, 0].copy()
     is_long = lengths[first] > 8

@@ -1,4 +1,4 @@
-"""`hf-sparse compress` and `hf-sparse decompress`."""
+"""`hf-sparse compress`."""
 
 import warnings
 from argparse import Namespace
@@ -6,22 +6,17 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from tqdm import tqdm
-from transformers.utils import CONFIG_NAME
 
 from hf_sparse.cli.destination import staged
 from hf_sparse.cli.publishing import open_repository
-from hf_sparse.cli.recipes import Recipe, recipe_for
+from hf_sparse.cli.recipes import recipe_for
 from hf_sparse.cli.rewriting import (
     announce,
     as_flags,
-    dense_config,
-    dense_tensors,
     open_original,
     open_source,
     refuse_native,
     save,
-    shard_bytes,
     wants_embeddings,
     warn_of_loss,
 )
@@ -29,7 +24,7 @@ from hf_sparse.cli.source import Source
 from hf_sparse.errors import CheckpointError, FormatError, SparseWarning
 from hf_sparse.integration.comparing import differences
 from hf_sparse.integration.config import SparseConfig
-from hf_sparse.interop.writing import write_shards
+from hf_sparse.integration.selection import select_quietly
 from hf_sparse.pruning.methods import MAGNITUDE
 
 
@@ -47,11 +42,11 @@ def compress(args: Namespace) -> None:
     refuse_native(source)
     settings.embeddings = wants_embeddings(recipe.embeddings, source)
     repo_id = open_repository(args)
-    with staged(Path(args.destination)) as folder:
-        settings.spill_folder = folder.parent
+    with staged(Path(args.destination), args.force) as folder:
+        settings._spill_folder = folder.parent
         save(_compressed(source, recipe.dtype, settings), source, args, folder)
         if args.verify:
-            _check_written(Source(str(folder), args.trust_remote_code), source, recipe)
+            _check_written(folder, source, recipe.dtype, settings)
     announce(args, repo_id)
     if recipe.sparsity:
         warn_of_loss(args)
@@ -66,27 +61,13 @@ def _compressed(source: Source, cast: str | None, settings: SparseConfig) -> Any
         raise FormatError(as_flags(str(error).removeprefix("hf_sparse: "))) from error
 
 
-def _check_written(written: Source, source: Source, recipe: Recipe) -> None:
-    cast = getattr(torch, recipe.dtype) if recipe.dtype else None
-    for name, fault in differences(
-        written.checkpoint, source.checkpoint, cast, bool(recipe.sparsity)
-    ):
+def _check_written(folder: Path, source: Source, cast: str | None, settings: SparseConfig) -> None:
+    written = Source(str(folder), source.is_trusted).checkpoint
+    dtype = getattr(torch, cast) if cast else None
+    targets = select_quietly(written.outline.model, settings) if settings.prune else {}
+    pruned = {name for name, target in targets.items() if target.prune}
+    for name, fault in differences(written, source.checkpoint, dtype, pruned):
         raise CheckpointError(
             f"{name} does not decode to its source: {fault}. Nothing was written. Check this "
             "machine's memory and disk, and please report it if it happens again."
         )
-
-
-def decompress(args: Namespace) -> None:
-    source = open_source(args)
-    source.require_compressed()
-    tensors, size = dense_tensors(source), shard_bytes(args)
-    with staged(Path(args.destination)) as folder:
-        write_shards(
-            ({key: tensors[key].read()} for key in tqdm(tensors, "Decompressing")), folder, size
-        )
-        dense_config(source, tensors).to_json_file(
-            folder / CONFIG_NAME
-        )  # Last: nothing loads without it.
-        source.copy_companions(folder)
-    announce(args)

@@ -1,19 +1,12 @@
-"""`hf-sparse inspect` and `hf-sparse generate`."""
+"""`hf-sparse generate`."""
 
 import json
 from argparse import Namespace
 
 import transformers
 
-from hf_sparse.cli.source import Source, choose_device
-from hf_sparse.integration.report import report
-from hf_sparse.integration.surveying import survey
-
-
-def inspect(args: Namespace) -> None:
-    source = Source.of(args)
-    sizes = report(source.model()) if args.load else survey(source.checkpoint)
-    print(json.dumps(sizes.to_dict(), indent=2) if args.json else sizes)
+from hf_sparse.cli.devices import choose_device
+from hf_sparse.cli.source import Source
 
 
 def generate(args: Namespace) -> None:

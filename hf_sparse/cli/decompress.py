@@ -1,0 +1,30 @@
+"""`hf-sparse decompress`."""
+
+from argparse import Namespace
+from pathlib import Path
+
+from tqdm import tqdm
+from transformers.utils import CONFIG_NAME
+
+from hf_sparse.cli.destination import staged
+from hf_sparse.cli.rewriting import (
+    announce,
+    dense_config,
+    dense_tensors,
+    open_source,
+    shard_bytes,
+)
+from hf_sparse.interop.writing import write_shards
+
+
+def decompress(args: Namespace) -> None:
+    source = open_source(args)
+    source.require_compressed()
+    tensors, size = dense_tensors(source), shard_bytes(args)
+    with staged(Path(args.destination), args.force) as folder:
+        groups = ({key: tensors[key].read()} for key in tqdm(tensors, "Decompressing"))
+        write_shards(groups, folder, size)
+        # Last, since nothing loads without it.
+        dense_config(source, tensors).to_json_file(folder / CONFIG_NAME)
+        source.copy_companions(folder)
+    announce(args)

@@ -1,0 +1,34 @@
+"""Files that disagree with their config."""
+
+import re
+from typing import Any
+
+import torch
+
+from hf_sparse.errors import CheckpointError
+
+
+def untied_error(group: tuple[str, ...]) -> CheckpointError:
+    return CheckpointError(
+        f"The config ties {' and '.join(group)}, but they differ in the checkpoint. Set "
+        "tie_word_embeddings to false, in config.json or as an argument."
+    )
+
+
+def check_shape(name: str, found: torch.Size, expected: torch.Size) -> None:
+    if found != expected:
+        raise CheckpointError(
+            f"{name} has shape {list(found)} in the checkpoint, but config.json asks for "
+            f"{list(expected)}. Use the config that belongs to these weights. A layer can be "
+            "replaced only if it is dense (see ignore), and in a Transformers later than 5.17."
+        )
+
+
+def may_be_missing(model: Any, name: str) -> bool:
+    """Whether the model computes this tensor itself."""
+    patterns = model._keys_to_ignore_on_load_missing or ()
+    return is_never_saved(model, name) or any(re.search(pattern, name) for pattern in patterns)
+
+
+def is_never_saved(model: Any, name: str) -> bool:
+    return name in (model._keys_to_ignore_on_save or ())

@@ -1,0 +1,112 @@
+"""Dense checkpoints that are sound but unusual: the commands take them whole, or say why not."""
+
+import shutil
+
+import pytest
+import torch
+import transformers as tf
+from safetensors.torch import load_file, save_file
+
+import hf_sparse
+from tests.models import QUERY, build, edit_config, edit_tensors, load_compressed, outputs
+from tests.tensors import assert_same_bits
+
+NORM = "model.norm.weight"
+SEQ2SEQ = {"vocab_size": 96, "d_model": 64, "max_position_embeddings": 32}
+SEQ2SEQ |= {"pad_token_id": 0, "decoder_start_token_id": 1}
+for _side in ("encoder", "decoder"):
+    SEQ2SEQ |= {f"{_side}_layers": 1, f"{_side}_attention_heads": 2, f"{_side}_ffn_dim": 128}
+
+may_warn = pytest.mark.filterwarnings("always::hf_sparse.SparseWarning")
+
+
+@pytest.fixture
+def round_trip(run, tmp_path):
+    def check(source, *flags):
+        told = run("compress", source, tmp_path / "small", *flags).err
+        run("verify", tmp_path / "small", "--against", source)
+        run("decompress", tmp_path / "small", tmp_path / "back")
+        for name in ("small", "back"):
+            found = outputs(hf_sparse.load(tmp_path / name))
+            assert_same_bits(found, outputs(hf_sparse.load(source)))
+        return told
+
+    return check
+
+
+@pytest.mark.parametrize("architecture", ["mixtral", "nomic_bert"])
+def test_saved_as_the_model_holds_it(architecture, round_trip, tmp_path):
+    build(architecture).save_pretrained(tmp_path / "source", save_original_format=False)
+    round_trip(tmp_path / "source")
+
+
+def test_without_a_tensor_that_the_model_computes(round_trip, tmp_path):
+    model = tf.BartForConditionalGeneration(tf.BartConfig(**SEQ2SEQ)).bfloat16()
+    model.save_pretrained(tmp_path / "source")
+    edit_tensors(tmp_path / "source", lambda tensors: tensors.pop("final_logits_bias"))
+    round_trip(tmp_path / "source")
+
+
+@may_warn
+@pytest.mark.parametrize("flags", [[], ["--embeddings"]])
+def test_with_a_tensor_that_the_model_never_saves(flags, round_trip, tmp_path):
+    model = tf.MarianMTModel(tf.MarianConfig(**SEQ2SEQ)).bfloat16()
+    model.save_pretrained(tmp_path / "source")
+    positions = {n: t.clone() for n, t in model.state_dict().items() if "embed_positions" in n}
+    edit_tensors(tmp_path / "source", lambda tensors: tensors.update(positions))
+    assert "embed_positions" in round_trip(tmp_path / "source", *flags)
+
+
+@may_warn
+def test_a_config_that_names_its_weights(dense, round_trip):
+    tensors = load_file(dense / "model.safetensors")
+    save_file(tensors | {NORM: 2 * tensors[NORM]}, dense / "other.safetensors")
+    edit_config(dense, lambda config: config.update(transformers_weights="other.safetensors"))
+    assert "also holds model.safetensors" in round_trip(dense)
+
+
+@may_warn
+def test_files_that_are_left_behind_are_named(dense, run, tmp_path):
+    (dense / "speech").mkdir()
+    (dense / "voices.bin").write_text("")
+    for command in (
+        ["compress", dense, tmp_path / "a"],
+        ["verify", tmp_path / "a", "--against", dense],
+    ):
+        assert "also holds speech/, voices.bin, which" in run(*command).err
+
+
+def test_integers_are_not_rounded_to_floats(dense, run, fails, tmp_path):
+    run("compress", dense, tmp_path / "a", "--prune", "0")
+    name = f"{QUERY}.weight"
+    edit_tensors(dense, lambda tensors: tensors.update({name: tensors[name].view(torch.int16)}))
+    assert f"{name} is int16" in fails("compress", dense, tmp_path / "b")
+    assert "not torch.int16" in fails("verify", tmp_path / "a", "--against", dense)
+
+
+def test_a_float8_tensor_widens_exactly(dense, round_trip):
+    edit_tensors(dense, lambda held: held.update({NORM: held[NORM].to(torch.float8_e4m3fn)}))
+    round_trip(dense)
+
+
+@pytest.mark.parametrize("command", [["compress"], ["export", "--to", "compressed-tensors"]])
+def test_a_cast_never_makes_a_weight_infinite(command, dense, fails, tmp_path):
+    edit_tensors(dense, lambda tensors: tensors[NORM].fill_(1e5))
+    told = fails(command[0], dense, tmp_path / "out", *command[1:], "--dtype", "float16")
+    assert f"{NORM} has values beyond" in told
+
+
+def test_one_file_of_a_model(dense, fails, tmp_path):
+    assert "Give its folder" in fails("compress", dense / "model.safetensors", tmp_path / "out")
+
+
+def test_a_dense_model_with_a_compressed_part(checkpoint, run, tmp_path):
+    source = shutil.copytree(checkpoint("gemma3"), tmp_path / "source")
+    model = hf_sparse.load(source)
+    model.model.language_model.save_pretrained(tmp_path / "part")
+    part = load_compressed(tmp_path / "part", type(model.model.language_model))
+    model.model.language_model, model.config.text_config = part, part.config
+    model.tie_weights()
+    model.save_pretrained(tmp_path / "whole")
+    assert "checksums" not in run("verify", tmp_path / "whole").out
+    run("verify", tmp_path / "whole", "--against", source)
