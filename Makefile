@@ -7,15 +7,18 @@ OLDEST := .venv/oldest
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 INTEGRATION := architectures models wrong_weights settings experts fine_tuning torch_compile habits \
 	offload tensor_parallel hub serve export compressed_tensors dfloat11 cli_pruning \
-	damage streaming released
+	damage streaming released sources
 
-.PHONY: demo test test-oldest lint
+.PHONY: demo test test-slow test-oldest lint notebooks
 
 demo: $(INSTALLED)
 	$(BIN)/python -m benchmarks.demo
 
 test: $(INSTALLED)
 	$(PYTEST)
+
+test-slow: $(INSTALLED)
+	$(BIN)/python -m pytest -m slow
 
 # The newer huggingface_hub names a pytest plugin that the older one lacks.
 test-oldest: $(OLDEST)/installed
@@ -26,6 +29,9 @@ lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+notebooks: $(INSTALLED)
+	PYTHONWARNINGS="ignore:IProgress" $(BIN)/jupyter-execute --inplace notebooks/*.ipynb
 
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -9,25 +9,25 @@ import pytest
 
 from tests.models import ROOT, run_python
 
-TARGETS = ("sm_80", "sm_89", "sm_90", "sm_100", "gfx942")
+TARGETS = ["sm_90", pytest.param("sm_80 sm_89 sm_100 gfx942", marks=pytest.mark.slow)]
 
 
-def compile_for(targets):
+def compile_for(target):
     env = {**os.environ, "TRITON_INTERPRET": "0"}
-    result = run_python("-m", "tests.compile_all", *targets, env=env)
+    result = run_python("-m", "tests.compile_all", target, env=env)
     assert result.returncode == 0, result.stderr
     return json.loads(result.stdout.splitlines()[-1])
 
 
-def test_every_kernel_compiles_for_every_target_without_spills_on_nvidia():
+@pytest.mark.parametrize("targets", TARGETS)
+def test_every_kernel_compiles_without_spills_on_nvidia(targets):
     pytest.importorskip("triton")
     with ThreadPoolExecutor(2) as pool:
-        halves = pool.map(compile_for, (TARGETS[:3], TARGETS[3:]))
-    compiled = [row for half in halves for row in half]
+        compiled = [row for rows in pool.map(compile_for, targets.split()) for row in rows]
 
     sources = "".join(path.read_text() for path in (ROOT / "hf_sparse").rglob("*.py"))
     kernels = set(re.findall(r"@triton\.jit.*\ndef (\w+_kernel)\(", sources))
     assert kernels
-    for target in TARGETS:
+    for target in targets.split():
         assert {name for built_for, name, *_ in compiled if built_for == target} == kernels
     assert [row for row in compiled if row[0] != "gfx942" and row[2] != 0] == []
