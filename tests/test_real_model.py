@@ -1,7 +1,7 @@
 """SmolLM2-135M-Instruct, whose weights are trained and whose widths fill no tile."""
 
-import json
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -13,27 +13,18 @@ import hf_sparse
 from hf_sparse.cli.main import main
 from hf_sparse.integration.checksums import TABLE
 from hf_sparse.pruning.magnitude import prune_by_magnitude
-from tests.models import PRUNING, ROOT, formats, load_compressed, outputs, run_python
+from tests.models import PRUNING, ROOT, SMOL, formats, load_compressed, outputs, run_python
 from tests.tensors import assert_same_bits
 
-NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MOST_BITS = {"huffman": 10.82, "bitmask": 9.15, "2:4": 9.05, "fixed12": 12.1}
 MOST_BITS |= {"bitmask+huffman": 5.95, "2:4+huffman": 6.3}
 
-pytestmark = pytest.mark.hub
-
-
-@pytest.fixture(scope="module", autouse=True)
-def _downloaded():
-    try:
-        hf_hub_download(NAME, "model.safetensors")
-    except OSError as error:
-        pytest.skip(f"cannot download {NAME}: {error}")
+pytestmark = [pytest.mark.hub, pytest.mark.usefixtures("smol")]
 
 
 def twins(format):
-    model = load_compressed(NAME, format=format, prune=PRUNING[format])
-    dense, names = hf_sparse.load(NAME), formats(model)
+    model = load_compressed(SMOL, format=format, prune=PRUNING[format])
+    dense, names = hf_sparse.load(SMOL), formats(model)
     assert len(names) == 210
     for name in names if PRUNING[format] else ():
         weight = dense.get_submodule(name).weight
@@ -63,16 +54,18 @@ def test_logits_on_the_compiled_triton_kernels(format, monkeypatch):
 
 
 def test_the_command_from_a_hub_name(tmp_path, capsys):
-    assert main(["compress", NAME, str(tmp_path)]) == 0
-    assert main(["verify", str(tmp_path), "--against", NAME]) == 0
+    assert main(["compress", SMOL, str(tmp_path)]) == 0
+    assert main(["verify", str(tmp_path), "--against", SMOL]) == 0
     assert main(["generate", str(tmp_path), "What is the capital of France?"]) == 0
     assert "Paris" in capsys.readouterr().out
 
 
-def test_the_notebook_runs(capsys):
-    cells = json.loads((ROOT / "notebooks/quick_start.ipynb").read_text())["cells"]
-    exec("\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"), {})
-    assert "Identical: True" in capsys.readouterr().out
+def test_the_readmes_example(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    code, scope = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[1], {}
+    exec(code, scope)
+    assert len(formats(scope["model"])) == 210
+    assert_same_bits(outputs(scope["model"]), outputs(hf_sparse.load(SMOL)))
 
 
 def test_the_demo_runs():
@@ -82,17 +75,17 @@ def test_the_demo_runs():
 
 
 def test_the_command_offline_from_the_cache(tmp_path):
-    hf_sparse.load(NAME)
+    hf_sparse.load(SMOL)
     offline = {**os.environ, "HF_HUB_OFFLINE": "1"}
-    result = run_python("-m", "hf_sparse", "compress", NAME, tmp_path, env=offline)
+    result = run_python("-m", "hf_sparse", "compress", SMOL, tmp_path, env=offline)
     assert result.returncode == 0 and "already in the cache" in result.stderr, result.stderr
 
 
 def test_with_its_tied_embedding_it_is_68_percent_of_dense_or_less(tmp_path):
-    dense, model = hf_sparse.load(NAME), load_compressed(NAME, embeddings=True)
+    dense, model = hf_sparse.load(SMOL), load_compressed(SMOL, embeddings=True)
     model.save_pretrained(tmp_path)
     on_disk = (tmp_path / "model.safetensors").stat().st_size
-    assert on_disk <= 0.68 * Path(hf_hub_download(NAME, "model.safetensors")).stat().st_size
+    assert on_disk <= 0.68 * Path(hf_hub_download(SMOL, "model.safetensors")).stat().st_size
     for found in (model, hf_sparse.load(tmp_path)):
         assert found.get_memory_footprint() <= 0.68 * dense.get_memory_footprint()
         assert_same_bits(outputs(found), outputs(dense))
