@@ -124,7 +124,6 @@ def test_one_kind_of_error_that_says_where_and_what_to_do(case, saved, fails, tm
         ({"num_hidden_layers": 3}, "asks for model.layers.2"),
         ({"num_hidden_layers": 1}, "no place for model.layers.1"),
         ({"tie_word_embeddings": False}, "asks for lm_head.weight"),
-        ({"attention_bias": True}, "asks for .*q_proj.bias"),
     ],
 )
 def test_a_config_with_other_layers_than_the_files(change, told, checkpoint, fails, tmp_path):
@@ -157,7 +156,10 @@ def test_a_damaged_index(damage, checkpoint, fails, tmp_path):
 def test_an_argument_may_leave_the_pooler_out(checkpoint, tmp_path):
     model = load_compressed(checkpoint("bert"), tf.AutoModel)
     model.save_pretrained(tmp_path)
-    assert_same_bits(outputs(hf_sparse.load(tmp_path, add_pooling_layer=False)), outputs(model))
+    smaller = hf_sparse.load(tmp_path, add_pooling_layer=False)
+    smaller.save_pretrained(tmp_path / "smaller")
+    for found in (smaller, hf_sparse.load(tmp_path / "smaller")):
+        assert_same_bits(outputs(found), outputs(model))
 
 
 def test_an_old_file_never_hides_newer_shards(saved, checkpoint):

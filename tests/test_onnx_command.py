@@ -1,5 +1,6 @@
 """`hf-sparse onnx`: its output, its files and its errors."""
 
+import functools
 import hashlib
 import json
 import sys
@@ -8,7 +9,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from hf_sparse.cli.main import main
 from tests.onnx_models import (
     TensorProto,
     assert_same,
@@ -33,15 +33,8 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def run(capsys):
-    def run_command(*args, status=0):
-        capsys.readouterr()
-        found = main(["onnx", *map(str, args)])
-        captured = capsys.readouterr()
-        assert found == status, captured.err
-        return captured
-
-    return run_command
+def run(run):
+    return functools.partial(run, "onnx")
 
 
 @pytest.fixture

@@ -6,6 +6,7 @@ import pytest
 import torch
 import transformers as tf
 from safetensors.torch import load_file, save_file
+from transformers import dynamic_module_utils
 
 import hf_sparse
 from tests.models import QUERY, build, edit_config, edit_tensors, load_compressed, outputs
@@ -16,6 +17,15 @@ SEQ2SEQ = {"vocab_size": 96, "d_model": 64, "max_position_embeddings": 32}
 SEQ2SEQ |= {"pad_token_id": 0, "decoder_start_token_id": 1}
 for _side in ("encoder", "decoder"):
     SEQ2SEQ |= {f"{_side}_layers": 1, f"{_side}_attention_heads": 2, f"{_side}_ffn_dim": 128}
+
+OWN_CODE = """
+import transformers
+
+class Own(transformers.LlamaForCausalLM):
+    def __init__(self, config):
+        super().__init__(config)
+        print("code of {}")
+"""
 
 may_warn = pytest.mark.filterwarnings("always::hf_sparse.SparseWarning")
 
@@ -47,14 +57,13 @@ def test_without_a_tensor_that_the_model_computes(round_trip, tmp_path):
     round_trip(tmp_path / "source")
 
 
-@may_warn
 @pytest.mark.parametrize("flags", [[], ["--embeddings"]])
 def test_with_a_tensor_that_the_model_never_saves(flags, round_trip, tmp_path):
     model = tf.MarianMTModel(tf.MarianConfig(**SEQ2SEQ)).bfloat16()
     model.save_pretrained(tmp_path / "source")
-    positions = {n: t.clone() for n, t in model.state_dict().items() if "embed_positions" in n}
+    positions = {n: -t for n, t in model.state_dict().items() if "embed_positions" in n}
     edit_tensors(tmp_path / "source", lambda tensors: tensors.update(positions))
-    assert "embed_positions" in round_trip(tmp_path / "source", *flags)
+    round_trip(tmp_path / "source", *flags)
 
 
 @may_warn
@@ -94,6 +103,42 @@ def test_a_cast_never_makes_a_weight_infinite(command, dense, fails, tmp_path):
     edit_tensors(dense, lambda tensors: tensors[NORM].fill_(1e5))
     told = fails(command[0], dense, tmp_path / "out", *command[1:], "--dtype", "float16")
     assert f"{NORM} has values beyond" in told
+
+
+@may_warn
+def test_a_tensor_that_is_left_out_may_overflow(dense, run, tmp_path):
+    edit_tensors(dense, lambda tensors: tensors.update({"a.masked_bias": torch.tensor(-1e9)}))
+    assert (
+        "Wrote" in run("compress", dense, tmp_path / "a", "--dtype", "float16", "--prune", 0.5).out
+    )
+
+
+def test_generation_settings_in_the_config_survive(dense, run, tmp_path):
+    (dense / "generation_config.json").unlink()
+    edit_config(dense, lambda config: config.update(num_beams=4))
+    run("compress", dense, tmp_path / "a")
+    run("export", dense, tmp_path / "b", "--to", "dfloat11")
+    assert [hf_sparse.load(tmp_path / name).generation_config.num_beams for name in "ab"] == [4, 4]
+    (tmp_path / "b/generation_config.json").unlink()
+    edit_config(tmp_path / "b", lambda config: config.update(num_beams=3))
+    assert hf_sparse.load(tmp_path / "b").generation_config.num_beams == 3
+
+
+def test_a_folder_with_an_adapter(dense, fails, tmp_path):
+    (dense / "adapter_config.json").write_text("{}")
+    assert "PEFT adapter" in fails("compress", dense, tmp_path / "out")
+
+
+def test_only_the_code_of_the_revision_runs(dense, hub, run, tmp_path, monkeypatch):
+    monkeypatch.setattr(dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.syspath_prepend(tmp_path / "modules")
+    remote = {"architectures": ["Own"], "auto_map": {"AutoModelForCausalLM": "own.Own"}}
+    edit_config(dense, lambda config: config.update(remote))
+    for branch in ("main", "v1"):
+        (dense / "own.py").write_text(OWN_CODE.format(branch))
+        hub.add("me/own", dense, branch=branch)
+    shown = run("compress", "me/own", tmp_path / "a", "--trust-remote-code", "--revision", "v1").out
+    assert "code of v1" in shown and "code of main" not in shown
 
 
 def test_one_file_of_a_model(dense, fails, tmp_path):

@@ -20,6 +20,9 @@ _DEVICE_HELP = "default: cuda if there is one, else cpu"
 
 
 class _Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(allow_abbrev=False, **options)  # A new flag would break abbreviations.
+
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"hf-sparse: error: {message}. See `{self.prog} --help`.\n")
 
@@ -145,7 +148,6 @@ def _add_serve_command(commands: Any) -> None:
         description=f"Answer OpenAI-style requests on localhost:8000. SRC is {_SOURCE_HELP}. "
         "Without it, each request names its model.",
         epilog="Every other flag goes to Transformers: see `transformers serve --help`.",
-        allow_abbrev=False,
     )
     serve.set_defaults(module="serve", function="serve")
     serve.add_argument("--revision", help=_REVISION_HELP)

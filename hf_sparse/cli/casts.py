@@ -26,14 +26,13 @@ def refuse_rounding(model: Any, tensors: Tensors, outline: Outline, dtype: torch
 
 
 def refuse_overflow(tensors: Tensors, dtype: torch.dtype) -> None:
-    if dtype != torch.float16:  # The others have float32's exponents.
-        return
     for key, lazy in tensors.items():
         if not lazy.spec.dtype.is_floating_point or holds_exactly(dtype, lazy.spec.dtype):
             continue
         matrix = lazy.read().reshape(matrix_shape(lazy.spec.shape))
         for rows in row_chunks(matrix):
-            if (matrix[rows].to(dtype).isinf() & matrix[rows].float().isfinite()).any():
+            is_infinite = matrix[rows].to(dtype).isinf()
+            if is_infinite.any() and (is_infinite & matrix[rows].double().isfinite()).any():
                 raise CheckpointError(
                     f"{key} has values beyond the range of {dtype_name(dtype)}, which would become "
                     "infinite. Choose a wider --dtype."

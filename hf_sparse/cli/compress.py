@@ -1,5 +1,6 @@
 """`hf-sparse compress`."""
 
+import dataclasses
 import warnings
 from argparse import Namespace
 from pathlib import Path
@@ -7,18 +8,17 @@ from typing import Any
 
 import torch
 
+from hf_sparse.cli.announcing import announce, warn_of_loss
 from hf_sparse.cli.destination import staged
 from hf_sparse.cli.publishing import open_repository
 from hf_sparse.cli.recipes import recipe_for
 from hf_sparse.cli.rewriting import (
-    announce,
     as_flags,
     open_original,
     open_source,
     refuse_native,
     save,
     wants_embeddings,
-    warn_of_loss,
 )
 from hf_sparse.cli.source import Source
 from hf_sparse.errors import CheckpointError, FormatError, SparseWarning
@@ -66,7 +66,8 @@ def _check_written(folder: Path, source: Source, cast: str | None, settings: Spa
     dtype = getattr(torch, cast) if cast else None
     targets = select_quietly(written.outline.model, settings) if settings.prune else {}
     pruned = {name for name, target in targets.items() if target.prune}
-    for name, fault in differences(written, source.checkpoint, dtype, pruned):
+    fresh = dataclasses.replace(source.checkpoint)  # The model may have written to the old views.
+    for name, fault in differences(written, fresh, dtype, pruned):
         raise CheckpointError(
             f"{name} does not decode to its source: {fault}. Nothing was written. Check this "
             "machine's memory and disk, and please report it if it happens again."

@@ -6,14 +6,10 @@ from pathlib import Path
 from tqdm import tqdm
 from transformers.utils import CONFIG_NAME
 
+from hf_sparse.cli.announcing import announce
+from hf_sparse.cli.dense import copy_description, dense_config, dense_tensors
 from hf_sparse.cli.destination import staged
-from hf_sparse.cli.rewriting import (
-    announce,
-    dense_config,
-    dense_tensors,
-    open_source,
-    shard_bytes,
-)
+from hf_sparse.cli.rewriting import open_source, shard_bytes
 from hf_sparse.interop.writing import write_shards
 
 
@@ -26,5 +22,5 @@ def decompress(args: Namespace) -> None:
         write_shards(groups, folder, size)
         # Last, since nothing loads without it.
         dense_config(source, tensors).to_json_file(folder / CONFIG_NAME)
-        source.copy_companions(folder)
+        copy_description(source, folder)
     announce(args)

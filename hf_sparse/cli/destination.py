@@ -51,15 +51,12 @@ def staged(destination: Path, force: bool) -> Iterator[Path]:
             _flush(path)
         try:
             _check_free(destination, force)
-        except FileExistsError:
-            kept = new.rename(f"{destination}-{Path(scratch).name.removeprefix(_SCRATCH)}")
-            raise FileExistsError(
-                f"Something else wrote to {destination} meanwhile, so the result is in {kept}."
-            ) from None
-        try:
             if destination.exists():
                 destination.rename(old)
             new.rename(destination)
+        except OSError as error:
+            kept = new.rename(f"{destination}-{Path(scratch).name.removeprefix(_SCRATCH)}")
+            raise OSError(f"The result is in {kept}, and could not be moved: {error}") from None
         finally:
             if old.exists() and not destination.exists():
                 old.rename(destination)

@@ -12,9 +12,10 @@ from torch import nn
 from tqdm import tqdm
 
 from hf_sparse.cli.casts import refuse_overflow
+from hf_sparse.cli.dense import copy_description, dense_config, dense_tensors
 from hf_sparse.cli.destination import staged
 from hf_sparse.cli.legacy_config import with_legacy_keys
-from hf_sparse.cli.rewriting import dense_config, dense_tensors, open_source, shard_bytes
+from hf_sparse.cli.rewriting import open_source, shard_bytes
 from hf_sparse.formats import Spec
 from hf_sparse.integration.outline import Outline
 from hf_sparse.integration.selection import linear_layers
@@ -39,7 +40,7 @@ def export(args: Namespace) -> None:
         written = with_legacy_keys(json.loads(config.to_json_string())) | settings
         (folder / "config.json").write_text(json.dumps(written, indent=2))
         nbytes = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
-        source.copy_companions(folder)
+        copy_description(source, folder)
     dense = sum(lazy.spec.nbytes for lazy in tensors.values())
     if args.json:
         print(json.dumps({"to": args.to, "nbytes": nbytes, "dense_nbytes": dense, **settings}))

@@ -1,10 +1,10 @@
 """`hf-sparse inspect --plot`: each layer's bits and sparsity, in the model's order."""
 
-import re
 from collections.abc import Sequence
 
 from hf_sparse.bits.views import ceil_div
 from hf_sparse.formats import DENSE
+from hf_sparse.integration.names import block_of
 from hf_sparse.integration.report import LayerReport, Report
 from hf_sparse.text import plain
 
@@ -46,7 +46,7 @@ def _labels(layers: Sequence[LayerReport]) -> dict[int, str]:
     """Where blocks start, if there are too many layers to name."""
     starts: dict[str, int] = {}
     for place, layer in enumerate(layers):
-        block = re.sub(r"(\.\d+)\..*", r"\1", layer.name)
+        block = block_of(layer.name) or layer.name
         starts.setdefault(block if len(layers) > _MOST_LABELS else layer.name, place)
     labels: dict[int, str] = {}
     gap = ceil_div(len(layers), _MOST_LABELS)

@@ -6,20 +6,19 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
+from hf_sparse.cli.announcing import announce, warn_of_loss
 from hf_sparse.cli.corpus import read_windows, window_length
 from hf_sparse.cli.destination import staged
 from hf_sparse.cli.devices import choose_device
 from hf_sparse.cli.publishing import open_repository
 from hf_sparse.cli.recipes import Recipe, recipe_for
 from hf_sparse.cli.rewriting import (
-    announce,
     as_flags,
     open_original,
     open_source,
     refuse_native,
     save,
     wants_embeddings,
-    warn_of_loss,
 )
 from hf_sparse.cli.source import Source
 from hf_sparse.errors import FormatError, warn
@@ -56,13 +55,13 @@ def prune(args: Namespace) -> None:
         raise ValueError(f"{why} Choose another --sparsity, --targets or --ignore.")
     _try_formats(model, _storage(model, recipe, plan.layers), plan, pattern)
 
-    result = pruning.prune(
-        model, method, pattern, windows,
-        targets=choice.targets, ignore=choice.ignore, device=device,
-    )  # fmt: skip
-    compress_loaded(model, _storage(model, recipe, result.pruned))
-    model.hf_quantizer.quantization_config.prune = result.sparsity
-    with staged(Path(args.destination), args.force) as folder:
+    with staged(Path(args.destination), args.force) as folder:  # Fails now, if it cannot write.
+        result = pruning.prune(
+            model, method, pattern, windows,
+            targets=choice.targets, ignore=choice.ignore, device=device,
+        )  # fmt: skip
+        compress_loaded(model, _storage(model, recipe, result.pruned))
+        model.hf_quantizer.quantization_config.prune = result.sparsity
         save(model, source, args, folder)
     announce(args, repo_id, pruning=dataclasses.asdict(result))
     if not args.json:

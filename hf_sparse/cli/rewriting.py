@@ -1,26 +1,18 @@
 """The steps shared by the commands that read one model and write another."""
 
-import copy
-import json
 import re
-import sys
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
 from transformers import GenerationConfig
-from transformers.utils import GENERATION_CONFIG_NAME
+from transformers.utils import ADAPTER_CONFIG_NAME, GENERATION_CONFIG_NAME
 
 from hf_sparse.cli.destination import check_destination
-from hf_sparse.cli.publishing import publish
 from hf_sparse.cli.source import Source, describe_unused
 from hf_sparse.errors import CheckpointError, warn
 from hf_sparse.integration.config import saved_settings
-from hf_sparse.integration.files import WEIGHTS_KEY
-from hf_sparse.integration.reverting import saved_tensors
-from hf_sparse.integration.surveying import survey
 from hf_sparse.integration.transcoding import has_compressed_ends
-from hf_sparse.interop.tensors import Tensors, main_dtype
 
 
 def _refuse_quantized(source: Source) -> None:
@@ -44,7 +36,11 @@ def open_source(args: Namespace) -> Source:
     shard_bytes(args)
     source = Source.of(args)
     _refuse_quantized(source)
-    source.companions  # noqa: B018 (downloads them)
+    if ADAPTER_CONFIG_NAME in source.companions:  # Which also downloads them now.
+        raise CheckpointError(
+            f"{source.name} holds a PEFT adapter. Merge it and save the model, or give the base "
+            "model and add the adapter to the result."
+        )
     source.warn_of_left_behind()
     return source
 
@@ -65,15 +61,6 @@ def open_original(source: Source, cast: str | None, **kwargs: Any) -> Any:
     return model
 
 
-def warn_of_loss(args: Namespace) -> None:
-    print(
-        "Pruning is lossy. At half zeros SmolLM2-135M's perplexity rises from 23 to between 30 "
-        "(refine) and 319 (magnitude). Measure yours: "
-        f"hf-sparse eval {args.destination} --text FILE --baseline {args.source}",
-        file=sys.stderr if args.json else sys.stdout,
-    )
-
-
 def as_flags(message: str) -> str:
     """Rewrites a remedy given as Python arguments for the command line."""
     message = message.replace("dtype=torch.", "--dtype ")
@@ -88,37 +75,3 @@ def save(model: Any, source: Source, args: Namespace, folder: Path) -> None:
     if has_own:
         (folder / GENERATION_CONFIG_NAME).unlink()
     source.copy_companions(folder)
-
-
-def announce(args: Namespace, repo_id: str | None = None, **more_json: Any) -> None:
-    """Says what the destination holds, and uploads it."""
-    sizes = survey(Source(args.destination, args.trust_remote_code).checkpoint)
-    if not args.json:
-        print(f"Wrote {args.destination}. {sizes.summary()}", flush=True)
-    if repo_id:
-        more_json["url"] = publish(Path(args.destination), repo_id)
-    if args.json:
-        print(json.dumps(sizes.to_dict() | more_json, indent=2))
-    elif repo_id:
-        print(f"Uploaded it to {more_json['url']}")
-
-
-def dense_tensors(source: Source) -> Tensors:
-    """Under the names that `save_pretrained` gives, since other readers rename nothing."""
-    checkpoint, outline = source.checkpoint, source.checkpoint.outline
-    used = {key: lazy for key, lazy in checkpoint.tensors.items() if outline.saved_name(key)}
-    outline.check_complete(used, source.name)
-    if unused := checkpoint.unused:
-        warn(describe_unused(outline.model, unused))
-    return saved_tensors(used, outline)
-
-
-def dense_config(source: Source, tensors: Tensors) -> Any:
-    config = copy.deepcopy(source.checkpoint.config)
-    config.architectures = config.architectures or [type(source.checkpoint.outline.model).__name__]
-    dtype = main_dtype(tensors.values())
-    for part in filter(None, (config, *(getattr(config, key) for key in config.sub_configs))):
-        vars(part).pop("quantization_config", None)
-        vars(part).pop(WEIGHTS_KEY, None)
-        part.dtype = dtype
-    return config

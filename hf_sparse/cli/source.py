@@ -11,12 +11,12 @@ from huggingface_hub.utils import HFValidationError, validate_repo_id
 
 from hf_sparse.cli.casts import refuse_overflow, refuse_rounding
 from hf_sparse.cli.companions import companions_of, copy_companions, left_behind
-from hf_sparse.errors import CheckpointError, warn
+from hf_sparse.errors import REMEDY, CheckpointError, warn
 from hf_sparse.integration.checkpoint import Checkpoint, open_checkpoint
 from hf_sparse.integration.files import Location
 from hf_sparse.integration.foreign import DFloat11
 from hf_sparse.integration.loading import load_checkpoint
-from hf_sparse.interop.tensors import main_dtype
+from hf_sparse.interop.tensors import exceeds_memory, main_dtype
 from hf_sparse.text import plain
 
 
@@ -94,7 +94,7 @@ class Source:
         if missing := sorted(info["missing_keys"]):
             raise CheckpointError(
                 f"{self.name} lacks {len(missing)} of the model's tensors, first {missing[0]}. "
-                "Copy or download it again."
+                f"{REMEDY}"
             )
         return model, set(info["unexpected_keys"])
 
@@ -107,15 +107,19 @@ class Source:
 
         Without a `cast` it keeps the dtype of its files, which its config does not always name.
         """
-        checkpoint = self.checkpoint
+        checkpoint, outline = self.checkpoint, self.checkpoint.outline
         tensors = {key: lazy for key, lazy in checkpoint.tensors.items() if not lazy.read_quantized}
         dtype = getattr(torch, cast) if cast else main_dtype(tensors.values())
         if cast:
-            refuse_overflow(tensors, dtype)
-        model, unused = self._load(dtype=dtype, by_tensor=True, **kwargs)
+            refuse_overflow({k: t for k, t in tensors.items() if outline.saved_name(k)}, dtype)
+        is_huge = any(map(exceeds_memory, {lazy.file for lazy in tensors.values()}))
+        model, unused = self._load(dtype=dtype, by_tensor=is_huge, **kwargs)
+        # A class may not save what it could compute, but the source's values may be others.
+        in_files = set(map(outline.renamed, tensors))
+        model._keys_to_ignore_on_save = set(model._keys_to_ignore_on_save or ()) - in_files
         unused.update(checkpoint.unused)  # A class can have some dropped without a word.
         if not cast:
-            refuse_rounding(model, tensors, checkpoint.outline, dtype)
+            refuse_rounding(model, tensors, outline, dtype)
         return model, sorted(unused)
 
     def tokenizer(self) -> Any:

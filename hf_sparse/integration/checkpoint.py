@@ -4,11 +4,13 @@ import copy
 import dataclasses
 import functools
 import re
+from pathlib import Path
 from typing import Any
 
 import transformers
+from transformers import GenerationConfig
 from transformers.modeling_utils import load_state_dict
-from transformers.utils import CONFIG_NAME
+from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME
 
 from hf_sparse import limits
 from hf_sparse.errors import CheckpointError
@@ -35,6 +37,7 @@ class Checkpoint:
     trust_remote_code: bool | None = None
     auto_class: Any = None
     key_mapping: dict[str, str] | None = None
+    code_revision: str | None = None
 
     @property
     def is_compressed(self) -> bool:
@@ -63,7 +66,9 @@ class Checkpoint:
         return self.outline_for(self.saving_class, self.config)
 
     def outline_for(self, model_class: Any, config: Any) -> Outline:
-        return Outline(empty_model(model_class, config, self.trust_remote_code), self.key_mapping)
+        revision = self.code_revision or self.location.hub.get("revision")
+        model = empty_model(model_class, config, self.trust_remote_code, revision)
+        return Outline(model, self.key_mapping)
 
     @functools.cached_property
     def contents(self) -> Contents | None:
@@ -73,6 +78,15 @@ class Checkpoint:
         manifest = SparseConfig.from_dict(saved).manifest or {}
         stored = open_shards(self.location.weight_files(), self.location.name)
         return contents_of(self.config, manifest, stored)
+
+    def generation_config(self) -> Any:
+        """As `from_pretrained` finds it: older models have their settings in config.json."""
+        if path := self.location.file(GENERATION_CONFIG_NAME):
+            return GenerationConfig.from_pretrained(Path(path).parent)
+        if "model_type" in (self.location.read_json(CONFIG_NAME) or {}):
+            folder = Path(str(self.location.file(CONFIG_NAME))).parent
+            return GenerationConfig.from_pretrained(folder, CONFIG_NAME, _from_model_config=True)
+        return GenerationConfig.from_model_config(self.config)
 
     @property
     def unused(self) -> list[str]:
@@ -117,8 +131,8 @@ def open_checkpoint(name: str, kwargs: dict[str, Any], auto_class: Any = None) -
         foreign.forget_settings(config)
     elif not saved_settings(config) and (part := next(compressed_parts(config), None)):
         config.quantization_config = saved_settings(part[1])  # Or no quantizer might start.
-    trusted, key_mapping = kwargs.get("trust_remote_code"), kwargs.get("key_mapping")
-    return Checkpoint(location, config, kind, trusted, auto_class, key_mapping)
+    options = {key: kwargs.get(key) for key in (*_FOR_REMOTE_CODE, "key_mapping")}
+    return Checkpoint(location, config, kind, auto_class=auto_class, **options)
 
 
 def _most_layers(config: dict[str, Any]) -> int:

@@ -8,7 +8,6 @@ from tqdm import tqdm
 from hf_sparse.bits.views import as_bits, holds_exactly, is_nonzero, matrix_shape, row_chunks
 from hf_sparse.formats import LAYOUTS
 from hf_sparse.integration.checkpoint import Checkpoint
-from hf_sparse.integration.mismatches import may_be_missing
 from hf_sparse.integration.reverting import saved_tensors
 from hf_sparse.integration.tying import tied_groups
 from hf_sparse.interop.compressed_tensors.settings import Settings
@@ -29,7 +28,7 @@ def differences(
             next((side[n] for n in names if n in side), None) for side in (ours, theirs)
         )
         if found is None or expected is None:
-            if found is None or not may_be_missing(outline.model, outline.renamed(name)):
+            if found is None or not outline.may_be_missing(outline.renamed(name)):
                 yield name, "only one of the models has it"
         elif found.spec.shape != expected.spec.shape:
             yield name, f"shape {list(found.spec.shape)}, not {list(expected.spec.shape)}"

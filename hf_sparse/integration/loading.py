@@ -35,7 +35,7 @@ def load(
     """
     checkpoint = open_checkpoint(os.fspath(name_or_folder), kwargs, auto_class)
     return load_checkpoint(
-        checkpoint, matmul=matmul, dequantize=dequantize, verify=verify, **kwargs
+        checkpoint, matmul=matmul, dequantize=dequantize, verify=verify, by_tensor=False, **kwargs
     )
 
 
@@ -48,7 +48,7 @@ def load_checkpoint(
     by_tensor: bool = False,
     **kwargs: Any,
 ) -> Any:
-    """`by_tensor` reads a dense checkpoint as a foreign one, so a file may exceed memory."""
+    """`by_tensor` reads a dense checkpoint as a foreign one, for a file that exceeds memory."""
     model_class = checkpoint.auto_class or checkpoint.saving_class
     config = _part_for(model_class, checkpoint.config)
     asked, saved = kwargs.pop("quantization_config", None), saved_settings(config)

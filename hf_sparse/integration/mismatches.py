@@ -1,8 +1,5 @@
 """Files that disagree with their config."""
 
-import re
-from typing import Any
-
 import torch
 
 from hf_sparse.errors import CheckpointError
@@ -22,13 +19,3 @@ def check_shape(name: str, found: torch.Size, expected: torch.Size) -> None:
             f"{list(expected)}. Use the config that belongs to these weights. A layer can be "
             "replaced only if it is dense (see ignore), and in a Transformers later than 5.17."
         )
-
-
-def may_be_missing(model: Any, name: str) -> bool:
-    """Whether the model computes this tensor itself."""
-    patterns = model._keys_to_ignore_on_load_missing or ()
-    return is_never_saved(model, name) or any(re.search(pattern, name) for pattern in patterns)
-
-
-def is_never_saved(model: Any, name: str) -> bool:
-    return name in (model._keys_to_ignore_on_save or ())

@@ -15,19 +15,22 @@ from transformers.core_model_loading import (
 )
 
 from hf_sparse.errors import CheckpointError
-from hf_sparse.integration.mismatches import check_shape, is_never_saved, may_be_missing
-from hf_sparse.integration.saving import without_converters
+from hf_sparse.integration.mismatches import check_shape
+from hf_sparse.integration.names import without_converters
 from hf_sparse.interop.tensors import Lazy
 
 # Buffers that older releases of Transformers saved, and that models now compute.
 _ONCE_SAVED = (r"rotary_emb\.inv_freq$", r"(^|\.)position_ids$", r"\.masked_bias$")
 
 
-def empty_model(model_class: Any, config: Any, trust_remote_code: bool | None = None) -> Any:
+def empty_model(model_class: Any, config: Any, trusted: bool | None, revision: str | None) -> Any:
+    """`revision` is that of the model's own code, if it has any."""
+    remote = str(getattr(config, "auto_map", {}).get(model_class.__name__, "--"))
+    pinned = {"code_revision": revision} if trusted and revision and "--" not in remote else {}
     with torch.device("meta"):
         if issubclass(model_class, nn.Module):
             return model_class._from_config(copy.deepcopy(config))
-        return model_class.from_config(copy.deepcopy(config), trust_remote_code=trust_remote_code)
+        return model_class.from_config(copy.deepcopy(config), trust_remote_code=trusted, **pinned)
 
 
 class Outline:
@@ -52,14 +55,20 @@ class Outline:
         return name
 
     def saved_name(self, key: str) -> str | None:
-        """As `save_pretrained` names it, or None if that leaves it out."""
-        if is_never_saved(self.model, name := self.renamed(key)):
-            return None
+        """As `save_pretrained` names it, or None if the model has no use for it."""
+        name = self.renamed(key)
         return self._saved_names.get(name, name if name in self._own else None)
 
     def is_unused(self, key: str) -> bool:
-        """Whether saving the model leaves it out, and someone might miss it."""
+        """Whether the model has no use for it, and someone might miss it."""
         return not self.saved_name(key) and not _matches_any(_ONCE_SAVED, key)
+
+    def may_be_missing(self, name: str) -> bool:
+        """Whether the model computes this tensor if the files lack it."""
+        is_never_saved = name in (self.model._keys_to_ignore_on_save or ())
+        return is_never_saved or _matches_any(
+            self.model._keys_to_ignore_on_load_missing or (), name
+        )
 
     def shape_of(self, key: str) -> tuple[int, ...] | None:
         name = self.renamed(key)
@@ -111,7 +120,7 @@ class Outline:
                     raise CheckpointError(f"{found[name]} is {spec}, where floats belong. {remedy}")
                 if shape != self._as_saved.get(name, tensor).shape:
                     check_shape(found[name], shape, tensor.shape)
-            elif tied.get(name, name) not in present and not may_be_missing(model, name):
+            elif tied.get(name, name) not in present and not self.may_be_missing(name):
                 raise CheckpointError(f"{source} lacks {name}. {remedy}")
 
 

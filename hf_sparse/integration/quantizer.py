@@ -15,27 +15,22 @@ from hf_sparse.integration.checksums import TABLE, verify
 from hf_sparse.integration.compressing import CompressWeights
 from hf_sparse.integration.config import QUANT_METHOD, SparseConfig
 from hf_sparse.integration.files import open_shards
+from hf_sparse.integration.fitting import check_fit
 from hf_sparse.integration.found import check_structures
 from hf_sparse.integration.mismatches import check_shape
+from hf_sparse.integration.names import without_converters
 from hf_sparse.integration.nesting import compressed_parts, contents_of
 from hf_sparse.integration.notes import note_dense
 from hf_sparse.integration.origin import origin_of, public_name
 from hf_sparse.integration.parallel import Reslicing, follow_class_changes, is_distributed
 from hf_sparse.integration.planning import decoding_nbytes, estimated_nbytes
-from hf_sparse.integration.reloading import (
-    check_fit,
-    expect_unused,
-    find_weights,
-    make_room,
-    planned_dtype,
-)
+from hf_sparse.integration.reloading import expect_unused, find_weights, make_room, planned_dtype
 from hf_sparse.integration.saving import (
     checksum_table,
     describe,
     drop_guards,
     guard_tensors,
     guard_when_nested,
-    without_converters,
 )
 from hf_sparse.integration.tying import restore_weights, submodels
 from hf_sparse.integration.uploading import add_card_on_push

@@ -1,16 +1,12 @@
 """Shapes an empty model to receive a compressed checkpoint, after checking that the two agree."""
 
-import copy
 import re
-import traceback
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 from transformers.core_model_loading import (
     build_glob_alternation,
-    dot_natural_key,
-    rename_source_key,
 )
 
 from hf_sparse.errors import REMEDY, CheckpointError
@@ -18,10 +14,10 @@ from hf_sparse.formats import LAYOUTS, SCALING_PARTS, Stored
 from hf_sparse.integration.checksums import TABLE
 from hf_sparse.integration.found import Found
 from hf_sparse.integration.manifest import Dense, Manifest
-from hf_sparse.integration.mismatches import check_shape, may_be_missing, untied_error
-from hf_sparse.integration.nesting import Contents
+from hf_sparse.integration.mismatches import check_shape, untied_error
+from hf_sparse.integration.names import model_names
 from hf_sparse.integration.notes import note_dense
-from hf_sparse.integration.saving import NOTICE, without_converters
+from hf_sparse.integration.saving import NOTICE
 from hf_sparse.integration.tying import tie_payloads, tied_groups
 from hf_sparse.interop.tensors import Tensors
 from hf_sparse.nn.module import payload_name
@@ -35,10 +31,10 @@ def find_weights(
 ) -> dict[str, Found]:
     """By the model's names. Tied weights get the same payloads."""
     slots, groups = weight_slots(model), tied_groups(model)
-    renamings, own = without_converters(conversions), model.state_dict()
+    own = model.state_dict()
     possible = {payload_name(name, part) for name in slots for part in _PARTS}
-    known = dict.fromkeys([*own, *possible], True)
-    in_model = _model_names(model, [*stored, *manifest], renamings, known)
+    known = {*own, *possible}
+    in_model = model_names(model, [*stored, *manifest], conversions, known)
     in_files = {in_model[key]: key for key in stored}
 
     found: dict[str, Found] = {}
@@ -97,46 +93,9 @@ def _only_copy(group: tuple[str, ...], copies: list[Found], file: str) -> Found:
     return first
 
 
-def check_fit(model: Any, contents: Contents, conversions: list[Any]) -> None:
-    """Transformers would fill a missing weight at random, and advise that for a misshapen one."""
-    if _accepts_mismatches():
-        return
-    stored, manifest, is_whole = contents
-    own = model.state_dict()
-    names = _model_names(model, stored, without_converters(conversions), dict.fromkeys(own, True))
-    compressed = {key for key in stored if isinstance(manifest.get(key), Stored)}
-    for key, name in names.items():
-        if name in own and key not in compressed:
-            check_shape(key, torch.Size(stored[key].spec.shape), own[name].shape)
-    if not is_whole or type(model).__name__ not in (model.config.architectures or ()):
-        return  # Another class may well have another head.
-
-    groups, present = tied_groups(model), set(names.values())
-    # Outside the blocks, an argument such as add_pooling_layer may leave a layer out.
-    in_blocks = sorted(key for key in compressed if re.search(r"\.\d+\.", key))
-    faults = [f"has no place for {key}" for key in in_blocks if names[key] not in own]
-    faults += [
-        f"asks for {name}, which the files lack"
-        for name, _ in model.named_parameters(remove_duplicate=False)
-        if present.isdisjoint(groups.get(name, (name,))) and not may_be_missing(model, name)
-    ]
-    if faults:
-        raise CheckpointError(
-            f"config.json {faults[0]}. Use the config that belongs to these weights. To drop "
-            "layers, or add random ones, on purpose, pass ignore_mismatched_sizes=True."
-        )
-
-
-def _accepts_mismatches() -> bool:
-    """`from_pretrained` does not show this argument to a quantizer."""
-    frames = (frame for frame, _ in traceback.walk_stack(None))
-    loading = (frame for frame in frames if frame.f_code.co_name == "from_pretrained")
-    return any(frame.f_locals.get("ignore_mismatched_sizes") for frame in loading)
-
-
 def expect_unused(model: Any, keys: Iterable[str], conversions: list[Any]) -> None:
     # Transformers reports an unexpected key under its new name, but without adjusting its prefix.
-    reported = _model_names(model, keys, without_converters(conversions), {}).values()
+    reported = model_names(model, keys, conversions, ()).values()
     model._keys_to_ignore_on_load_unexpected = {
         *(model._keys_to_ignore_on_load_unexpected or ()),
         *(f"^{re.escape(name)}$" for name in reported),
@@ -161,16 +120,3 @@ def planned_dtype(model: Any, name: str, default: torch.dtype) -> torch.dtype:
         if match := pattern.search(name):
             return plan[globs[str(match.lastgroup)]]
     return default
-
-
-def _model_names(
-    model: Any, keys: Iterable[str], renamings: list[Any], known: dict[str, bool]
-) -> dict[str, str]:
-    """The name that Transformers will give each key of the checkpoint."""
-    renamings = copy.deepcopy(renamings)  # They remember being used.
-    names = {}
-    for key in sorted(set(keys), key=dot_natural_key):
-        names[key] = rename_source_key(key, renamings, [], model.base_model_prefix, known)[0]
-        if names[key] not in known and key in known:
-            names[key] = key
-    return names

@@ -1,13 +1,13 @@
 """Splits what Transformers fuses when it loads a model, and fuses what it splits."""
 
 import functools
-import re
 from collections.abc import Callable
 
 import torch
 from transformers.core_model_loading import revert_weight_conversion
 
 from hf_sparse.formats import LAYOUTS, Spec
+from hf_sparse.integration.names import block_of
 from hf_sparse.integration.outline import Outline
 from hf_sparse.interop.tensors import Lazy, Tensors
 
@@ -18,7 +18,7 @@ def as_originally_saved(
     converted, tensors = list(filter(is_converted, tensors)), dict(tensors)
     blocks: dict[str, Tensors] = {}
     for key in converted:
-        block = re.sub(r"(\.\d+)\..*", r"\1", key)
+        block = block_of(key) or key
         blocks.setdefault(block, {})[outline.renamed(key)] = tensors.pop(key)
 
     latest: dict[str, dict[str, torch.Tensor]] = {}  # Readers go through a block at a time.

@@ -17,11 +17,6 @@ from hf_sparse.nn.slots import compressed_slots, weight_slots
 NOTICE = "THIS MODEL IS COMPRESSED: import hf_sparse before loading it"
 
 
-def without_converters(conversions: list[Any]) -> list[Any]:
-    """Renamings are safe for payloads, but a converter would split or merge them as weights."""
-    return [entry for entry in conversions if not isinstance(entry, WeightConverter)]
-
-
 def _has_converters(model: Any) -> bool:
     return any(isinstance(entry, WeightConverter) for entry in model._weight_conversions)
 

@@ -9,7 +9,8 @@ from hf_sparse.bits.views import dtype_name
 from hf_sparse.formats import DENSE
 from hf_sparse.integration.checkpoint import Checkpoint
 from hf_sparse.integration.checksums import check_listed
-from hf_sparse.integration.reloading import check_fit, find_weights, make_room
+from hf_sparse.integration.fitting import check_fit
+from hf_sparse.integration.reloading import find_weights, make_room
 from hf_sparse.integration.report import LayerReport, Report, report, sparsity_of
 from hf_sparse.nn.functional import EXACT
 

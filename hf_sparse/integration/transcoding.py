@@ -5,12 +5,9 @@ it reads ahead in threads, which would pile dense tensors up on the device.
 """
 
 import copy
-from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import GenerationConfig
-from transformers.utils import GENERATION_CONFIG_NAME
 
 from hf_sparse.errors import warn
 from hf_sparse.integration.checkpoint import Checkpoint
@@ -81,9 +78,8 @@ def load_by_tensor(
         origin = origin_at(location)
         model.hf_quantizer.quantization_config.base_model = public_name(origin)
         add_card_on_push(model, origin)
-    saved = location.file(GENERATION_CONFIG_NAME)
-    if saved and model.can_generate() and not has_own_generation_config:
-        model.generation_config = GenerationConfig.from_pretrained(Path(saved).parent)
+    if model.can_generate() and not has_own_generation_config:
+        model.generation_config = checkpoint.generation_config()
     return model, info
 
 

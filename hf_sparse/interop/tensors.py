@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import errno
 import functools
 import json
 import math
@@ -88,15 +89,22 @@ def _open_file(file: str) -> Tensors:
     return tensors
 
 
+def exceeds_memory(file: str) -> bool:
+    """Linux then refuses to map it in the way that torch and safetensors do."""
+    if sys.platform != "linux":
+        return False
+    try:
+        with Path(file).open("rb") as opened, mmap.mmap(opened.fileno(), 0, mmap.MAP_PRIVATE):
+            return False
+    except OSError as error:
+        return error.errno == errno.ENOMEM
+
+
 def _map(file: str, size: int) -> torch.Tensor:
     """Writing to it changes only this process's copy."""
-    try:
+    if not exceeds_memory(file):
         return torch.from_file(file, shared=False, size=size, dtype=torch.uint8, device="cpu")
-    except RuntimeError:
-        if sys.platform != "linux":
-            raise
-    # Linux refuses that for a file larger than memory. This way works, but keeps the file open.
-    with Path(file).open("rb") as opened:
+    with Path(file).open("rb") as opened:  # Not for all files, since this way keeps it open.
         pages = mmap.mmap(opened.fileno(), size, mmap.MAP_PRIVATE | _MAP_NORESERVE)
     return torch.frombuffer(pages, dtype=torch.uint8)
 

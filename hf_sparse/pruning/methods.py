@@ -51,10 +51,7 @@ def prune_calibrated(
             targets = bench.outputs(dense_calls)
             dense.finish(block, targets)
             del dense_calls
-            if method == WANDA:
-                names = _wanda(bench, calls, pattern)
-            else:
-                names = _sparsegpt(bench, calls, pattern)
+            names = _FIRST_STEPS[method](bench, calls, pattern)
             if method == REFINE and names:
                 fit_block(bench, names, calls, targets)
             bench.commit(names)
@@ -79,6 +76,9 @@ def _sparsegpt(bench: Workbench, calls: Sequence[Call], pattern: Pattern) -> lis
         matrix = matrix_of(bench.layers[name])
         matrix.copy_(prune_by_sparsegpt(matrix, _finite(name, observer.hessian), pattern))
     return list(observers)
+
+
+_FIRST_STEPS = {WANDA: _wanda, SPARSEGPT: _sparsegpt, REFINE: _sparsegpt}
 
 
 def _finite(name: str, statistic: torch.Tensor) -> torch.Tensor:
