@@ -12,7 +12,6 @@ from tests.foreign import assert_same_model, read_folder, write_folder
 from tests.models import (
     ALL_ARCHITECTURES,
     PRUNING,
-    build,
     formats,
     load_compressed,
     model_class,
@@ -124,13 +123,9 @@ def test_files_that_hold_the_head_of_a_tied_model(kept, checkpoint, tmp_path):
     if kept == "head":
         del tensors[f"{EMBEDDING}.weight"]
     write_folder(tmp_path, tensors, config)
-    if kept == "different":
-        with pytest.raises(CheckpointError, match="tie_word_embeddings to false"):
-            load_compressed(tmp_path, embeddings=True)
-    else:
-        model = load_compressed(tmp_path, embeddings=True)
-        assert len(formats(model)) == 15
-        assert_same_bits(outputs(model), outputs(build("tied_llama")))
+    model = load_compressed(tmp_path, embeddings=True)
+    assert len(formats(model)) == 15 + (kept == "different")
+    assert_same_bits(outputs(model), outputs(hf_sparse.load(tmp_path)))
 
 
 def test_compressed_embeddings_of_a_foreign_checkpoint_stay_compressed(dense, run, tmp_path):
@@ -140,14 +135,22 @@ def test_compressed_embeddings_of_a_foreign_checkpoint_stay_compressed(dense, ru
     assert "14 of 16" in run("compress", tmp_path / "df11", tmp_path / "b", "--no-embeddings").out
 
 
-@pytest.mark.parametrize(
-    ("architecture", "message"), [("llama", "to false"), ("tied_llama", "If it was tied")]
-)
-def test_tying_otherwise_than_when_saved_is_refused(architecture, message, checkpoint, tmp_path):
-    load_compressed(checkpoint(architecture), embeddings=True).save_pretrained(tmp_path)
-    with pytest.raises(CheckpointError, match=message):
-        hf_sparse.load(
-            tmp_path, tie_word_embeddings=architecture == "llama", ignore_mismatched_sizes=True
+def test_a_saved_model_is_not_untied(checkpoint, tmp_path):
+    load_compressed(checkpoint("tied_llama"), embeddings=True).save_pretrained(tmp_path)
+    with pytest.raises(CheckpointError, match="If it was tied"):
+        hf_sparse.load(tmp_path, tie_word_embeddings=False, ignore_mismatched_sizes=True)
+
+
+def test_a_saved_head_outlasts_a_tie_as_it_does_when_dense(checkpoint, tmp_path):
+    load_compressed(checkpoint(), embeddings=True).save_pretrained(tmp_path)
+    found, dense = (hf_sparse.load(f, tie_word_embeddings=True) for f in (tmp_path, checkpoint()))
+    assert_same_bits(outputs(found), outputs(dense))
+
+
+def test_named_weights_that_differ_cannot_share_a_payload(checkpoint):
+    with pytest.raises(CheckpointError, match="they differ.*embeddings=True"):
+        load_compressed(
+            checkpoint(), loading={"tie_word_embeddings": True}, targets=["lm_head", EMBEDDING]
         )
 
 

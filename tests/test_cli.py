@@ -65,9 +65,16 @@ def test_generate_follows_the_dense_model(compressed, dense, run):
         assert run(*command, *flags, "--device", "cpu").out.strip() == result["text"]
 
 
+def test_generate_can_run_fused(compressed, run, monkeypatch):
+    monkeypatch.delattr(hf_sparse.CompressedTensor, "decompress")
+    assert run("generate", compressed, "w7", "--matmul", "fused", "--max-new-tokens", 2).out.strip()
+
+
 def test_verify_passes_a_sound_model(compressed, dense, run):
     assert run("verify", compressed).out.startswith("OK: 14 compressed layers")
     assert json.loads(run("verify", compressed, "--against", dense, "--json").out)["ok"]
+    run("export", compressed, dense.parent / "theirs", "--to", "dfloat11")
+    assert run("verify", dense.parent / "theirs", "--against", compressed).out.startswith("OK")
 
 
 @pytest.mark.parametrize("name", [f"{QUERY}.weight", "model.norm.weight"])

@@ -8,6 +8,7 @@ import torch
 from tokenizers import processors
 
 import hf_sparse
+from hf_sparse.cli import prune as prune_command
 from hf_sparse.cli.corpus import read_windows
 from hf_sparse.pruning.methods import METHODS
 from tests.commands import TOKENS, word_tokenizer, words
@@ -140,3 +141,13 @@ def test_bad_text(name, content, message, tmp_path):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(ValueError, match=message):
         read_windows(tmp_path / name, word_tokenizer(), 8, 2)
+
+
+def test_prune_checks_what_it_did_not_prune(dense, fails, tmp_path, monkeypatch):
+    def faulty(model, config, compress=prune_command.compress_loaded):
+        model.model.norm.weight.data += 1
+        compress(model, config)
+
+    monkeypatch.setattr(prune_command, "compress_loaded", faulty)
+    told = fails("prune", dense, tmp_path / "out", "--method", "magnitude", "--sparsity", "0.5")
+    assert "model.norm.weight does not decode" in told and not (tmp_path / "out").exists()

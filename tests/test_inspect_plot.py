@@ -11,7 +11,7 @@ layer_plot = pytest.importorskip("hf_sparse.cli.layer_plot")
 def test_the_bars_are_each_layers_bits_and_zeros(checkpoint):
     sizes = hf_sparse.report(load_compressed(checkpoint(), prune=0.75, targets="re:.*mlp"))
     bits, zeros = (
-        [bar.get_height() for bar in sorted(panel.patches, key=lambda bar: bar.get_x())]
+        [bar.get_height() for bar in sorted(sum(panel.containers, ()), key=lambda bar: bar.get_x())]
         for panel in layer_plot.draw_layers(sizes, "model").axes
     )
     assert bits == [layer.bits_per_weight for layer in sizes.layers] and min(bits) < 6

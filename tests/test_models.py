@@ -202,7 +202,7 @@ def test_report(checkpoint, tmp_path):
     }
     lines = str(sizes).splitlines()
     assert lines[2].split() == [QUERY, "2:4", "bfloat16", "64", "x", "64", "50.0%", "4,608", "9.00"]
-    assert lines[-1].startswith("12 of 15 layers compressed, to 9.00 bits a weight")
+    assert lines[-1].startswith("12 of 15 layers compressed, from 16 to 9.00 bits a weight")
 
     model.save_pretrained(tmp_path)
     assert report(hf_sparse.load(tmp_path)) == sizes

@@ -190,3 +190,8 @@ def test_a_config_can_be_used_again(checkpoint):
 def test_bad_settings(settings, error, message):
     with pytest.raises(error, match=message):
         SparseConfig(**settings)
+
+
+def test_load_says_where_a_setting_belongs(checkpoint):
+    with pytest.raises(TypeError, match=r"SparseConfig\(format=\.\.\.\)"):
+        hf_sparse.load(checkpoint(), format="fixed12")

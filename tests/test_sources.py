@@ -10,7 +10,7 @@ from transformers import dynamic_module_utils
 
 import hf_sparse
 from tests.models import QUERY, build, edit_config, edit_tensors, load_compressed, outputs
-from tests.tensors import assert_same_bits
+from tests.tensors import assert_same_bits, normal
 
 NORM = "model.norm.weight"
 SEQ2SEQ = {"vocab_size": 96, "d_model": 64, "max_position_embeddings": 32}
@@ -139,6 +139,38 @@ def test_only_the_code_of_the_revision_runs(dense, hub, run, tmp_path, monkeypat
         hub.add("me/own", dense, branch=branch)
     shown = run("compress", "me/own", tmp_path / "a", "--trust-remote-code", "--revision", "v1").out
     assert "code of v1" in shown and "code of main" not in shown
+
+
+@pytest.fixture(params=["t5", "tied_llama"])
+def with_its_own_head(request, checkpoint, tmp_path):
+    """As Flan-T5: the config ties the head, and the files do not."""
+    source = shutil.copytree(checkpoint(request.param), tmp_path / "source")
+    edit_tensors(source, lambda held: held.update({"lm_head.weight": normal((96, 64))}))
+    return source
+
+
+@pytest.mark.parametrize("flags", [[], ["--embeddings"]])
+def test_a_head_of_its_own_is_kept_and_counted(flags, with_its_own_head, round_trip, run, tmp_path):
+    round_trip(with_its_own_head, *flags)
+    model = hf_sparse.load(tmp_path / "small")
+    model.tie_weights()
+    assert run("inspect", tmp_path / "small").out == f"{hf_sparse.report(model)}\n"
+    assert_same_bits(outputs(model.dequantize()), outputs(hf_sparse.load(with_its_own_head)))
+
+
+@pytest.mark.parametrize("flags", [[], ["--embeddings"]])
+def test_a_head_of_its_own_survives_pruning(flags, with_its_own_head, run, tmp_path):
+    pruning = ["--method", "magnitude", "--sparsity", "0.5"]
+    run("prune", with_its_own_head, tmp_path / "pruned", *pruning, *flags)
+    head = load_file(with_its_own_head / "model.safetensors")["lm_head.weight"]
+    assert_same_bits(hf_sparse.load(tmp_path / "pruned").lm_head.weight.clone(), head)
+
+
+def test_a_head_of_its_own_in_a_foreign_checkpoint(with_its_own_head, run, tmp_path):
+    run("export", with_its_own_head, tmp_path / "theirs", "--to", "dfloat11")
+    config = hf_sparse.SparseConfig(embeddings=True)
+    model = hf_sparse.load(tmp_path / "theirs", quantization_config=config)
+    assert_same_bits(outputs(model), outputs(hf_sparse.load(with_its_own_head)))
 
 
 def test_one_file_of_a_model(dense, fails, tmp_path):

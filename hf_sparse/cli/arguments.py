@@ -213,6 +213,10 @@ def parser() -> argparse.ArgumentParser:
     generate.add_argument("prompt", metavar="PROMPT")
     generate.add_argument("--max-new-tokens", type=_positive, default=64, help="default: 64")
     generate.add_argument("--device", help=_DEVICE_HELP)
+    generate.add_argument(
+        "--matmul", choices=("exact", "fused"), default="exact",
+        help="fused is faster, but sums in another order than dense; default: %(default)s",
+    )  # fmt: skip
     generate.add_argument("--raw", action="store_true", help="do not apply the chat template")
 
     _add_bench_arguments(add("bench", "time each format beside dense, on this device"))

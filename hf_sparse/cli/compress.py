@@ -1,12 +1,9 @@
 """`hf-sparse compress`."""
 
-import dataclasses
 import warnings
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
-
-import torch
 
 from hf_sparse.cli.announcing import announce, warn_of_loss
 from hf_sparse.cli.destination import staged
@@ -14,6 +11,7 @@ from hf_sparse.cli.publishing import open_repository
 from hf_sparse.cli.recipes import recipe_for
 from hf_sparse.cli.rewriting import (
     as_flags,
+    check_written,
     open_original,
     open_source,
     refuse_native,
@@ -21,8 +19,7 @@ from hf_sparse.cli.rewriting import (
     wants_embeddings,
 )
 from hf_sparse.cli.source import Source
-from hf_sparse.errors import CheckpointError, FormatError, SparseWarning
-from hf_sparse.integration.comparing import differences
+from hf_sparse.errors import FormatError, SparseWarning
 from hf_sparse.integration.config import SparseConfig
 from hf_sparse.integration.selection import select_quietly
 from hf_sparse.pruning.methods import MAGNITUDE
@@ -46,7 +43,9 @@ def compress(args: Namespace) -> None:
         settings._spill_folder = folder.parent
         save(_compressed(source, recipe.dtype, settings), source, args, folder)
         if args.verify:
-            _check_written(folder, source, recipe.dtype, settings)
+            targets = select_quietly(source.checkpoint.outline.model, settings)
+            zeroed = {name for name, target in targets.items() if target.prune}
+            check_written(folder, source, recipe.dtype, zeroed=zeroed)
     announce(args, repo_id)
     if recipe.sparsity:
         warn_of_loss(args)
@@ -59,16 +58,3 @@ def _compressed(source: Source, cast: str | None, settings: SparseConfig) -> Any
             return open_original(source, cast, quantization_config=settings)
     except (FormatError, SparseWarning) as error:
         raise FormatError(as_flags(str(error).removeprefix("hf_sparse: "))) from error
-
-
-def _check_written(folder: Path, source: Source, cast: str | None, settings: SparseConfig) -> None:
-    written = Source(str(folder), source.is_trusted).checkpoint
-    dtype = getattr(torch, cast) if cast else None
-    targets = select_quietly(written.outline.model, settings) if settings.prune else {}
-    pruned = {name for name, target in targets.items() if target.prune}
-    fresh = dataclasses.replace(source.checkpoint)  # The model may have written to the old views.
-    for name, fault in differences(written, fresh, dtype, pruned):
-        raise CheckpointError(
-            f"{name} does not decode to its source: {fault}. Nothing was written. Check this "
-            "machine's memory and disk, and please report it if it happens again."
-        )

@@ -11,7 +11,7 @@ from hf_sparse.cli.source import Source
 
 def generate(args: Namespace) -> None:
     device, source = choose_device(args.device), Source.of(args)
-    model = source.model(device_map=device)
+    model = source.model(device_map=device, matmul=args.matmul)
     if not model.can_generate():
         raise ValueError(f"{type(model).__name__} does not generate text. Give a language model.")
     tokenizer = source.tokenizer()

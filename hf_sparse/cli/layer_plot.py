@@ -1,8 +1,9 @@
 """`hf-sparse inspect --plot`: each layer's bits and sparsity, in the model's order."""
 
+import itertools
 from collections.abc import Sequence
+from typing import Any
 
-from hf_sparse.bits.views import ceil_div
 from hf_sparse.formats import DENSE
 from hf_sparse.integration.names import block_of
 from hf_sparse.integration.report import LayerReport, Report
@@ -15,42 +16,52 @@ except ModuleNotFoundError as error:
         f"--plot needs matplotlib ({error}). Run: pip install matplotlib", name=error.name
     ) from error
 
-_MOST_LABELS = 16
+_OUTLINE = {"edgecolor": "white", "linewidth": 0.2}
+_MOST_LABELS = 24
 _LONGEST_LABEL = 40
 
 
 def draw_layers(sizes: Report, name: str) -> Figure:
+    """A bar is as wide as its layer has weights, so that its area is its size."""
+    layers = sizes.layers
+    edges = [0, *itertools.accumulate(layer.weights for layer in layers)]
     figure = Figure(figsize=(10, 6), layout="constrained")
     figure.suptitle(f"{plain(name)}\n{sizes.summary()}", parse_math=False)
-    bits, zeros = figure.subplots(2, 1, sharex=True)
-    formats = sorted({layer.format for layer in sizes.layers}, key=lambda f: (f == DENSE, f))
+    bits, zeros = figure.subplots(2, 1, sharex=True, height_ratios=(3, 2))
+    formats = sorted({layer.format for layer in layers}, key=lambda name: (name == DENSE, name))
     for number, format in enumerate(formats):
-        own = {place: layer for place, layer in enumerate(sizes.layers) if layer.format == format}
-        style = {"color": "silver" if format == DENSE else f"C{number}", "width": 1}
-        bits.bar(
-            list(own), [layer.bits_per_weight for layer in own.values()], label=format, **style
+        own = {
+            at: layer for at, layer in zip(edges, layers, strict=False) if layer.format == format
+        }
+        style: dict[str, Any] = {
+            "width": [layer.weights for layer in own.values()],
+            "align": "edge",
+        }
+        style |= {"color": "silver" if format == DENSE else f"C{number}", **_OUTLINE}
+        bits.bar(list(own), [row.bits_per_weight for row in own.values()], label=format, **style)
+        zeros.bar(list(own), [100 * (row.sparsity or 0) for row in own.values()], **style)
+    if sizes.compressed_layers:
+        before = [8 * layer.dense_nbytes / max(1, layer.weights) for layer in layers]
+        bits.stairs(
+            before, edges, baseline=None, color="black", linestyle=":", label="uncompressed"
         )
-        zeros.bar(list(own), [100 * (layer.sparsity or 0) for layer in own.values()], **style)
-    bits.set(ylabel="Bits a weight")
-    zeros.set(ylabel="Zeros, %", ylim=(0, 100), xlim=(-1, len(sizes.layers)))
-    labels = _labels(sizes.layers)
-    zeros.set_xticks(list(labels), labels.values(), rotation=40, ha="right", parse_math=False)
-    for panel in (bits, zeros):
-        panel.grid(axis="y", alpha=0.3)
-    if formats:
         figure.legend(loc="outside right center")
+    most = max((layer.sparsity or 0 for layer in layers), default=0)
+    bits.set(ylabel="Bits a weight")
+    zeros.set(ylabel="Zeros, %", ylim=(0, 100), xlim=(0, max(1, edges[-1])))
+    zeros.set_title(f"At most {most:.1%} zeros in a layer", size="medium")
+    labels = _labels(layers, edges)
+    zeros.set_xticks(list(labels), labels.values(), rotation=40, ha="right", parse_math=False)
     return figure
 
 
-def _labels(layers: Sequence[LayerReport]) -> dict[int, str]:
-    """Where blocks start, if there are too many layers to name."""
+def _labels(layers: Sequence[LayerReport], edges: list[int]) -> dict[int, str]:
+    """Where blocks start, as far as there is room."""
     starts: dict[str, int] = {}
-    for place, layer in enumerate(layers):
-        block = block_of(layer.name) or layer.name
-        starts.setdefault(block if len(layers) > _MOST_LABELS else layer.name, place)
+    for at, layer in zip(edges, layers, strict=False):
+        starts.setdefault(block_of(layer.name) or layer.name, at)
     labels: dict[int, str] = {}
-    gap = ceil_div(len(layers), _MOST_LABELS)
-    for label, place in starts.items():
-        if not labels or place >= max(labels) + gap:
-            labels[place] = plain(label)[-_LONGEST_LABEL:]
+    for label, at in starts.items():
+        if not labels or at >= max(labels) + edges[-1] / _MOST_LABELS:
+            labels[at] = plain(label)[-_LONGEST_LABEL:]
     return labels

@@ -14,6 +14,7 @@ from hf_sparse.cli.publishing import open_repository
 from hf_sparse.cli.recipes import Recipe, recipe_for
 from hf_sparse.cli.rewriting import (
     as_flags,
+    check_written,
     open_original,
     open_source,
     refuse_native,
@@ -63,6 +64,8 @@ def prune(args: Namespace) -> None:
         compress_loaded(model, _storage(model, recipe, result.pruned))
         model.hf_quantizer.quantization_config.prune = result.sparsity
         save(model, source, args, folder)
+        refitted = {f"{name}.weight" for name in result.pruned}
+        check_written(folder, source, recipe.dtype, refitted=refitted)
     announce(args, repo_id, pruning=dataclasses.asdict(result))
     if not args.json:
         print(result)

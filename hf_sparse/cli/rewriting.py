@@ -1,16 +1,20 @@
 """The steps shared by the commands that read one model and write another."""
 
+import dataclasses
 import re
 from argparse import Namespace
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
+import torch
 from transformers import GenerationConfig
 from transformers.utils import ADAPTER_CONFIG_NAME, GENERATION_CONFIG_NAME
 
 from hf_sparse.cli.destination import check_destination
 from hf_sparse.cli.source import Source, describe_unused
 from hf_sparse.errors import CheckpointError, warn
+from hf_sparse.integration.comparing import differences
 from hf_sparse.integration.config import saved_settings
 from hf_sparse.integration.transcoding import has_compressed_ends
 
@@ -75,3 +79,14 @@ def save(model: Any, source: Source, args: Namespace, folder: Path) -> None:
     if has_own:
         (folder / GENERATION_CONFIG_NAME).unlink()
     source.copy_companions(folder)
+
+
+def check_written(folder: Path, source: Source, cast: str | None, **lossy: Collection[str]) -> None:
+    """`lossy` names the pruned weights, as for `differences`."""
+    written = Source(str(folder), source.is_trusted).checkpoint
+    fresh = dataclasses.replace(source.checkpoint)  # The model may have written to the old views.
+    for name, fault in differences(written, fresh, getattr(torch, cast) if cast else None, **lossy):
+        raise CheckpointError(
+            f"{name} does not decode to its source: {fault}. Nothing was written. Either the "
+            "model's code changes it, or this machine's memory or disk does. Please report it."
+        )

@@ -18,8 +18,6 @@ def verify(args: Namespace) -> None:
     source = Source.of(args)
     source.require_compressed()
     original = Source(args.against, args.trust_remote_code) if args.against else None
-    if original and original.checkpoint.is_compressed:
-        raise CheckpointError(f"{args.against} is compressed. Give --against the dense model.")
     if original:
         original.warn_of_left_behind()
     copy = source.checkpoint

@@ -9,18 +9,16 @@ from typing import Any
 
 import transformers
 from transformers import GenerationConfig
-from transformers.modeling_utils import load_state_dict
 from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME
 
 from hf_sparse import limits
 from hf_sparse.errors import CheckpointError
-from hf_sparse.formats import Spec
 from hf_sparse.integration import foreign, native
 from hf_sparse.integration.config import SparseConfig, saved_settings
-from hf_sparse.integration.files import HUB_ARGUMENTS, Location, open_shards
+from hf_sparse.integration.files import HUB_ARGUMENTS, Location, open_dense, open_shards
 from hf_sparse.integration.nesting import Contents, compressed_parts, contents_of
 from hf_sparse.integration.outline import Outline, empty_model
-from hf_sparse.interop.tensors import Lazy, Tensors, open_tensors
+from hf_sparse.interop.tensors import Tensors
 
 _LAYER_COUNT = re.compile(r"(n|num|encoder|decoder)_(\w+_)?(layer|block)s?|depth")
 _FOR_REMOTE_CODE = ("code_revision", "trust_remote_code")
@@ -101,12 +99,7 @@ class Checkpoint:
             tensors = native.dense_tensors(self.contents, self.outline)
             self.outline.check_complete(tensors, self.location.name)
             return tensors
-        files = self.location.weight_files(pickles=True)
-        if files[0].endswith(".safetensors"):
-            return open_tensors(files)
-        # As from_pretrained reads them: mapped, and with torch's loader that takes only tensors.
-        state = {key: t for file in files for key, t in load_state_dict(file).items()}
-        return {key: Lazy(Spec(t.dtype, tuple(t.shape)), t.detach) for key, t in state.items()}
+        return open_dense(self.location.weight_files(pickles=True))
 
 
 def open_checkpoint(name: str, kwargs: dict[str, Any], auto_class: Any = None) -> Checkpoint:

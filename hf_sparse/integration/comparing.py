@@ -15,13 +15,23 @@ from hf_sparse.interop.tensors import Lazy
 
 
 def differences(
-    copy: Checkpoint, original: Checkpoint, cast: torch.dtype | None, pruned: Collection[str] = ()
+    copy: Checkpoint,
+    original: Checkpoint,
+    cast: torch.dtype | None,
+    zeroed: Collection[str] = (),
+    refitted: Collection[str] = (),
 ) -> Iterator[tuple[str, str]]:
-    """Each tensor that differs, and how. In a `pruned` weight, a zero stands for any value."""
+    """Each tensor that differs, and how. A `zeroed` weight may have new zeros, and a `refitted`
+    one any values."""
     outline = copy.outline
     groups = tied_groups(outline.model)
     # Both by the copy's class, since the original's config may name none.
     ours, theirs = (saved_tensors(side.tensors, outline) for side in (copy, original))
+
+    def is_among(name: str, weights: Collection[str]) -> bool:
+        own_name = outline.own_name(name)  # None for a tensor that the model fuses or splits.
+        return own_name in weights if own_name else bool(weights)
+
     for name in tqdm(sorted({*ours, *theirs}), desc="Comparing"):
         names = [name, *map(outline.saved_name, groups.get(outline.renamed(name), ()))]
         found, expected = (
@@ -34,14 +44,11 @@ def differences(
             yield name, f"shape {list(found.spec.shape)}, not {list(expected.spec.shape)}"
         elif not _is_comparable(found.spec.dtype, expected.spec.dtype, cast):
             yield name, f"dtype {found.spec.dtype}, not {expected.spec.dtype}"
-        else:
+        elif not is_among(name, refitted):
             keeps_sign = not isinstance(copy.foreign, Settings) and (
                 found.format not in LAYOUTS or LAYOUTS[found.format].keeps_negative_zero
             )
-            # A tensor that the model fuses or splits has no name of its own there.
-            own_name = outline.own_name(name)
-            may_be_pruned = own_name in pruned if own_name else bool(pruned)
-            if count := _count_different(found, expected, keeps_sign, may_be_pruned):
+            if count := _count_different(found, expected, keeps_sign, is_among(name, zeroed)):
                 yield name, f"{count} of {torch.Size(found.spec.shape).numel()} values differ"
 
 

@@ -7,7 +7,7 @@ import torch
 from transformers.core_model_loading import ConversionOps, WeightConverter
 
 from hf_sparse.bits.on_cpu.heap import note_temporary
-from hf_sparse.bits.views import as_bits
+from hf_sparse.bits.views import as_bits, dtype_name
 from hf_sparse.errors import FormatError, warn
 from hf_sparse.formats import (
     AUTO,
@@ -180,8 +180,8 @@ class CompressWeights(ConversionOps):
             warn(f"{len(self._unpruned)} layers were not pruned, first {self._unpruned[0]}.")
         if not compressed_slots(model):
             reasons = Counter(filter(None, map(why_dense, weight_slots(model).values())))
-            told = "; ".join(f"{n} of its layers: {why}" for why, n in reasons.most_common())
-            warn(f"nothing was compressed. {told or 'The model has no Linear or Conv1D layers'}.")
+            told = [f"{count} layers stay dense: {why}" for why, count in reasons.most_common(1)]
+            warn(f"nothing was compressed. {''.join(told) or 'It has no Linear or Conv1D layers'}.")
 
 
 def _with_codes(weight: Quantized, target: Target) -> CompressedTensor:
@@ -201,4 +201,5 @@ def _check_tied(weight: torch.Tensor, held: CompressedTensor, group: tuple[str, 
 def _why_no_gain(dtype: torch.dtype) -> str:
     if dtype in FORMATS["huffman"].dtypes:
         return "no format is smaller"
-    return f"too few zeros, and huffman needs dtype=torch.bfloat16 (which rounds), not {dtype}"
+    remedy = "Prune it, or pass dtype=torch.bfloat16 (which rounds)"
+    return f"{dtype_name(dtype)} with too few zeros. {remedy}"

@@ -67,13 +67,15 @@ class SparseConfig(QuantizationConfigMixin):
         # The only way to reach the quantizer is through its config. These are never saved.
         self._verifies = True  # Whether loading checks the checksums.
         self._spill_folder: Path | None = None  # Where to keep weights in place of memory.
+        self._untied: list[str] = []  # For tensors that come without files.
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, SparseConfig) and vars(self) == vars(other)
 
     def to_dict(self) -> dict[str, Any]:
-        saved = copy.deepcopy({**vars(self), "manifest": None})
-        del saved["matmul"], saved["manifest"], saved["_verifies"], saved["_spill_folder"]
+        public = {key: value for key, value in vars(self).items() if not key.startswith("_")}
+        del public["matmul"], public["manifest"]
+        saved = copy.deepcopy(public)
         if self.base_model is None:
             del saved["base_model"]
         # Pairs, because their order matters and config.json is written with sorted keys.

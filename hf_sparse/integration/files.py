@@ -9,6 +9,7 @@ from typing import Any
 
 from huggingface_hub import is_offline_mode, list_repo_files, snapshot_download
 from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
+from transformers.modeling_utils import load_state_dict
 from transformers.utils import (
     CONFIG_NAME,
     SAFE_WEIGHTS_INDEX_NAME,
@@ -20,7 +21,8 @@ from transformers.utils import (
 
 from hf_sparse import limits
 from hf_sparse.errors import REMEDY, CheckpointError
-from hf_sparse.interop.tensors import Tensors, open_tensors
+from hf_sparse.formats import Spec
+from hf_sparse.interop.tensors import Lazy, Tensors, open_tensors
 
 WEIGHTS_KEY = "transformers_weights"  # Under which a config may name its weights' file.
 HUB_ARGUMENTS = (
@@ -134,6 +136,14 @@ class Location:
 def _names_in(folder: Path) -> list[str]:
     # macOS leaves a hidden twin of each file on some disks.
     return sorted(path.name for path in folder.glob("[!.]*") if path.is_file())
+
+
+def open_dense(files: list[str]) -> Tensors:
+    if files[0].endswith(".safetensors"):
+        return open_tensors(files)
+    # As from_pretrained reads them: mapped, and with torch's loader that takes only tensors.
+    state = {key: t for file in files for key, t in load_state_dict(file).items()}
+    return {key: Lazy(Spec(t.dtype, tuple(t.shape)), t.detach) for key, t in state.items()}
 
 
 def open_shards(files: list[str], source: str) -> Tensors:

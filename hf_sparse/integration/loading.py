@@ -1,6 +1,7 @@
 """`load`: one call for a model from any checkpoint, with the choices that are never saved."""
 
 import copy
+import inspect
 import os
 from pathlib import Path
 from typing import Any
@@ -34,6 +35,10 @@ def load(
         verify: Check our own checkpoints' checksums. Their structure is checked either way.
     """
     checkpoint = open_checkpoint(os.fspath(name_or_folder), kwargs, auto_class)
+    if settings := [key for key in kwargs if key in inspect.signature(SparseConfig).parameters]:
+        raise TypeError(
+            f"Pass {settings[0]} as quantization_config=SparseConfig({settings[0]}=...)."
+        )
     return load_checkpoint(
         checkpoint, matmul=matmul, dequantize=dequantize, verify=verify, by_tensor=False, **kwargs
     )

@@ -7,8 +7,8 @@ from hf_sparse.errors import CheckpointError
 
 def untied_error(group: tuple[str, ...]) -> CheckpointError:
     return CheckpointError(
-        f"The config ties {' and '.join(group)}, but they differ in the checkpoint. Set "
-        "tie_word_embeddings to false, in config.json or as an argument."
+        f"The config ties {' and '.join(group)}, but they differ in the checkpoint. Leave "
+        "them dense, or name none of them and pass embeddings=True."
     )
 
 

@@ -6,6 +6,7 @@ import sys
 from typing import Any
 
 import torch
+from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.quantizers import HfQuantizer, register_quantizer
 
 from hf_sparse.errors import CheckpointError, warn
@@ -14,11 +15,11 @@ from hf_sparse.integration.adapters import guard_experts
 from hf_sparse.integration.checksums import TABLE, verify
 from hf_sparse.integration.compressing import CompressWeights
 from hf_sparse.integration.config import QUANT_METHOD, SparseConfig
-from hf_sparse.integration.files import open_shards
+from hf_sparse.integration.files import open_dense, open_shards
 from hf_sparse.integration.fitting import check_fit
 from hf_sparse.integration.found import check_structures
 from hf_sparse.integration.mismatches import check_shape
-from hf_sparse.integration.names import without_converters
+from hf_sparse.integration.names import model_names, without_converters
 from hf_sparse.integration.nesting import compressed_parts, contents_of
 from hf_sparse.integration.notes import note_dense
 from hf_sparse.integration.origin import origin_of, public_name
@@ -32,7 +33,7 @@ from hf_sparse.integration.saving import (
     guard_tensors,
     guard_when_nested,
 )
-from hf_sparse.integration.tying import restore_weights, submodels
+from hf_sparse.integration.tying import differing_ties, restore_weights, submodels, untie
 from hf_sparse.integration.uploading import add_card_on_push
 from hf_sparse.nn.functional import FUSED
 from hf_sparse.nn.slots import compressed_slots, weight_slots
@@ -74,6 +75,9 @@ class SparseQuantizer(HfQuantizer):
             follow_class_changes(model)
         if not self.pre_quantized:
             config.base_model = public_name(origin)
+            # Before any is compressed, which Transformers' own look at them would come after.
+            is_tied = config.embeddings and files and model.all_tied_weights_keys
+            untie(model, _differing_in(files, model) if is_tied else config._untied)
             self._loading.op = CompressWeights(self, model, config)
         elif config.manifest is None:
             raise CheckpointError(
@@ -223,8 +227,15 @@ class SparseQuantizer(HfQuantizer):
         return True
 
 
+def _differing_in(files: list[str], model: Any) -> list[str]:
+    tensors = open_dense(files)
+    names = model_names(model, tensors, get_model_conversion_mapping(model), model.state_dict())
+    return differing_ties(model, {names[key]: lazy for key, lazy in tensors.items()})
+
+
 def compress_loaded(model: Any, config: SparseConfig) -> None:
     """Compresses a dense model in place, as if `from_pretrained` had been given `config`."""
+    untie(model, model.get_expanded_tied_weights_keys(True).keys() - model.all_tied_weights_keys)
     quantizer = SparseQuantizer(config, pre_quantized=False)
     quantizer.preprocess_model(model)
     op: Any = quantizer.get_quantize_ops()

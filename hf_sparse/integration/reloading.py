@@ -18,7 +18,7 @@ from hf_sparse.integration.mismatches import check_shape, untied_error
 from hf_sparse.integration.names import model_names
 from hf_sparse.integration.notes import note_dense
 from hf_sparse.integration.saving import NOTICE
-from hf_sparse.integration.tying import tie_payloads, tied_groups
+from hf_sparse.integration.tying import tie_payloads, tied_groups, untie
 from hf_sparse.interop.tensors import Tensors
 from hf_sparse.nn.module import payload_name
 from hf_sparse.nn.slots import weight_slots
@@ -30,13 +30,18 @@ def find_weights(
     model: Any, manifest: Manifest, stored: Tensors, conversions: list[Any]
 ) -> dict[str, Found]:
     """By the model's names. Tied weights get the same payloads."""
-    slots, groups = weight_slots(model), tied_groups(model)
+    slots = weight_slots(model)
     own = model.state_dict()
     possible = {payload_name(name, part) for name in slots for part in _PARTS}
     known = {*own, *possible}
     in_model = model_names(model, [*stored, *manifest], conversions, known)
     in_files = {in_model[key]: key for key in stored}
+    # Tied weights are saved once, so two that each have their own data are not tied.
+    held = {name for name, key in in_files.items() if not isinstance(manifest.get(key), Stored)}
+    held |= {n for n in slots if any(payload_name(n, part) in in_files for part in _PARTS)}
+    untie(model, [a for a, b in model.all_tied_weights_keys.items() if {a, b} <= held])
 
+    groups = tied_groups(model)
     found: dict[str, Found] = {}
     for key, entry in manifest.items():
         name = in_model[key]

@@ -79,8 +79,10 @@ class Report:
         count = f"{len(self.compressed_layers)} of {len(self.layers)} layers compressed"
         if self.bits_per_weight is None:
             return f"{count}. Total {readable_size(self.nbytes)}."
+        layers = self.compressed_layers
+        before = 8 * sum(row.dense_nbytes for row in layers) / sum(row.weights for row in layers)
         return (
-            f"{count}, to {self.bits_per_weight:.2f} bits a weight. "
+            f"{count}, from {before:.0f} to {self.bits_per_weight:.2f} bits a weight. "
             f"Total {readable_size(self.nbytes)}, {self.nbytes / self.dense_nbytes:.1%} "
             f"of the dense {readable_size(self.dense_nbytes)}."
         )

@@ -51,7 +51,7 @@ def _by_tensor(checkpoint: Checkpoint, count_zeros: bool) -> Report:
         lazy = checkpoint.tensors[key]
         dtype, shape = lazy.spec
         nbytes = lazy.spec.nbytes if lazy.stored_nbytes is None else lazy.stored_nbytes
-        if len(shape) < 2 or not math.prod(shape):
+        if len(shape) < 2 or not math.prod(shape) or key.endswith(".bias"):  # GPT-2's is a mask.
             other_nbytes += nbytes
         else:
             name, format = key.removesuffix(".weight"), lazy.format or DENSE

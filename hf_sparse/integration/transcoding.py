@@ -17,7 +17,7 @@ from hf_sparse.integration.foreign import DFloat11
 from hf_sparse.integration.origin import origin_at, public_name
 from hf_sparse.integration.outline import Outline
 from hf_sparse.integration.selection import select_quietly
-from hf_sparse.integration.tying import tied_groups
+from hf_sparse.integration.tying import differing_ties, untie
 from hf_sparse.integration.uploading import add_card_on_push
 from hf_sparse.interop.tensors import Lazy, main_dtype
 from hf_sparse.nn.slots import weight_slots
@@ -49,13 +49,13 @@ def load_by_tensor(
     """The model and its loading info. Without `settings`, the model is dense."""
     tensors, location = checkpoint.tensors, checkpoint.location
     outline = checkpoint.outline
-    tied = tied_groups(outline.model)
-    ends = [lazy for key, lazy in tensors.items() if outline.renamed(key) in tied]
-    if len(ends) > 1 and any(lazy.read_quantized for lazy in ends):  # Quantizing made them differ.
-        config = copy.deepcopy(config)
-        config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
     if model_class is not checkpoint.saving_class or config is not checkpoint.config:
         outline = checkpoint.outline_for(model_class, config)
+    if settings:  # Quantizing a tied head, too, makes it differ.
+        settings = copy.copy(settings)
+        named = {outline.renamed(key): lazy for key, lazy in tensors.items()}
+        settings._untied = differing_ties(outline.model, named)
+        untie(outline.model, settings._untied)
     quantized = [key for key, lazy in tensors.items() if lazy.read_quantized]
     kept = _among_targets(quantized, outline, settings) if settings and quantized else set()
     if settings and (widened := [key for key in quantized if key not in kept]):

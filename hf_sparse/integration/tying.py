@@ -1,11 +1,13 @@
 """Tied weights, which share one set of payloads once they are compressed."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
+import torch
 from torch import nn
 from transformers import PreTrainedModel
 
+from hf_sparse.interop.tensors import Tensors
 from hf_sparse.nn.module import payload_name
 from hf_sparse.nn.slots import Slot, compressed_slots
 
@@ -25,6 +27,29 @@ def tied_groups(model: Any) -> dict[str, tuple[str, ...]]:
             group = tuple(sorted({other for name in linked for other in groups.get(name, [name])}))
             groups |= dict.fromkeys(group, group)
     return groups
+
+
+def untie(model: Any, names: Collection[str]) -> None:
+    """For good. Files may hold two weights where the config says one, as Flan-T5's do."""
+    for prefix, part in model.named_modules() if names else ():
+        if isinstance(part, PreTrainedModel):
+            own = {name.removeprefix(f"{prefix}.") for name in names if name.startswith(prefix)}
+            ties = part.get_expanded_tied_weights_keys(all_submodels=False)
+            part._tied_weights_keys = {a: b for a, b in ties.items() if a not in own}
+            for name in own:
+                part.all_tied_weights_keys.pop(name, None)
+    for name in names:
+        owner, _, attribute = name.rpartition(".")
+        parameters = model.get_submodule(owner)._parameters
+        if (shared := parameters.get(attribute)) is not None:
+            parameters[attribute] = nn.Parameter(shared.data, shared.requires_grad)
+
+
+def differing_ties(model: Any, tensors: Tensors) -> list[str]:
+    """Those that Transformers unties once it has loaded both. `tensors` have the model's names."""
+    pairs = model.all_tied_weights_keys.items()
+    present = ((a, tensors[a], tensors[b]) for a, b in pairs if a in tensors and b in tensors)
+    return [name for name, own, other in present if not torch.equal(own.read(), other.read())]
 
 
 def tie_payloads(model: Any) -> None:
