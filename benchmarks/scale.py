@@ -26,7 +26,9 @@ from hf_sparse.bench.weights import normal_weight
 from hf_sparse.cli.main import main as command
 from hf_sparse.formats import FORMATS
 from hf_sparse.integration.checkpoint import open_checkpoint
-from hf_sparse.integration.reloading import check_contents, find_weights
+from hf_sparse.integration.checksums import verify
+from hf_sparse.integration.found import check_structures
+from hf_sparse.integration.reloading import find_weights
 from hf_sparse.interop.tensors import open_tensors
 from hf_sparse.interop.writing import write_shards
 from hf_sparse.pruning.magnitude import prune_by_magnitude
@@ -97,7 +99,8 @@ def time_checks(folder: Path) -> str:
     def check() -> None:
         stored = open_tensors(files)
         found = find_weights(outline.model, manifest, stored, outline.conversions)
-        check_contents(found, stored, manifest)
+        verify(stored, manifest)
+        check_structures(found)
 
     reading, checking = (min(timeit.repeat(work, number=1, repeat=3)) for work in (read, check))
     return f"{checking:.2f} s, {checking / reading:.1f}x a plain read"

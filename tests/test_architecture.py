@@ -1,6 +1,7 @@
 """Imports go one way."""
 
 import ast
+import pkgutil
 
 import pytest
 
@@ -55,3 +56,10 @@ def test_only_the_table_imports_a_format():
         prefix = f"hf_sparse.formats.{folder.name}."
         users = [p for p in SOURCES if any(name.startswith(prefix) for name in imports(p))]
         assert [p.name for p in users if p.parent != folder] == ["table.py"]
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("benchmarks/*.py")), ids=lambda path: path.name)
+def test_what_a_benchmark_imports_exists(path):
+    """Most take too long to run in a test, and need their peers."""
+    for name in (name for name in imports(path) if name.startswith(("hf_sparse", "benchmarks"))):
+        assert pkgutil.resolve_name(name) is not None

@@ -162,6 +162,14 @@ def test_an_argument_may_leave_the_pooler_out(checkpoint, tmp_path):
         assert_same_bits(outputs(found), outputs(model))
 
 
+def test_a_weight_is_its_payloads_and_not_its_guard(saved, tmp_path):
+    tensors, config = read_folder(saved)
+    del tensors[f"{QUERY}.weight"]
+    reseal(tensors, config)
+    found = hf_sparse.load(write_folder(tmp_path / "bare", tensors, config))
+    assert_same_bits(outputs(found), outputs(hf_sparse.load(saved)))
+
+
 def test_an_old_file_never_hides_newer_shards(saved, checkpoint):
     model = load_compressed(checkpoint())
     model.save_pretrained(saved, max_shard_size="50KB")

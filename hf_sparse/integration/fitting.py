@@ -27,6 +27,7 @@ def check_fit(model: Any, contents: Contents, conversions: list[Any]) -> None:
 
     # Arguments may add or drop a pooler or cross-attention, but not a block or a tie.
     present, listed = {names[key] for key in stored}, {names[key] for key in manifest}
+    present |= {names[key] for key, entry in manifest.items() if isinstance(entry, Stored)}
     groups, saved_blocks = tied_groups(model), {block_of(name) for name in present}
     present |= {other for name in present for other in groups.get(name, ())}
     blocks = {None, *map(block_of, own)}
