@@ -1,10 +1,7 @@
 """A compressed weight in a checkpoint's files, and the checks that come before any kernel."""
 
 from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
-
-import torch
 
 from hf_sparse.errors import REMEDY, CheckpointError
 from hf_sparse.formats import CompressedTensor, Spec, Stored
@@ -40,5 +37,5 @@ class Found(NamedTuple):
 
 
 def check_structures(found: Mapping[str, Found]) -> None:
-    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        list(pool.map(Found.check_structure, found.values(), found))
+    for name, weight in found.items():  # Mostly short NumPy calls, which threads only slow down.
+        weight.check_structure(name)
