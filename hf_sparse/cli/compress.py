@@ -12,9 +12,7 @@ from hf_sparse.cli.recipes import recipe_for
 from hf_sparse.cli.rewriting import (
     as_flags,
     check_written,
-    open_original,
-    open_source,
-    refuse_native,
+    open_for_compressing,
     save,
     wants_embeddings,
 )
@@ -35,15 +33,15 @@ def compress(args: Namespace) -> None:
     settings = SparseConfig(
         recipe.format, recipe.targets, recipe.ignore, recipe.overrides, prune=recipe.sparsity
     )
-    source = open_source(args)
-    refuse_native(source)
+    source = open_for_compressing(args)
     settings.embeddings = wants_embeddings(recipe.embeddings, source)
     repo_id = open_repository(args)
     with staged(Path(args.destination), args.force) as folder:
         settings._spill_folder = folder.parent
         save(_compressed(source, recipe.dtype, settings), source, args, folder)
         if args.verify:
-            targets = select_quietly(source.checkpoint.outline.model, settings)
+            empty = source.checkpoint.outline.model
+            targets = select_quietly(empty, settings) if settings.prune else {}
             zeroed = {name for name, target in targets.items() if target.prune}
             check_written(folder, source, recipe.dtype, zeroed=zeroed)
     announce(args, repo_id)
@@ -55,6 +53,6 @@ def _compressed(source: Source, cast: str | None, settings: SparseConfig) -> Any
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("error", "hf_sparse: nothing was compressed", SparseWarning)
-            return open_original(source, cast, quantization_config=settings)
+            return source.original(cast, quantization_config=settings)
     except (FormatError, SparseWarning) as error:
         raise FormatError(as_flags(str(error).removeprefix("hf_sparse: "))) from error

@@ -15,9 +15,7 @@ from hf_sparse.cli.recipes import Recipe, recipe_for
 from hf_sparse.cli.rewriting import (
     as_flags,
     check_written,
-    open_original,
-    open_source,
-    refuse_native,
+    open_for_compressing,
     save,
     wants_embeddings,
 )
@@ -44,12 +42,11 @@ def prune(args: Namespace) -> None:
         )
     method, choice = recipe.method, SparseConfig(targets=recipe.targets, ignore=recipe.ignore)
     pattern = parse_sparsity(recipe.sparsity)
-    source = open_source(args)
-    refuse_native(source)
+    source = open_for_compressing(args)
     recipe = dataclasses.replace(recipe, embeddings=wants_embeddings(recipe.embeddings, source))
     windows = _calibration(args, recipe, source)
     repo_id = open_repository(args)
-    model = open_original(source, recipe.dtype, dequantize=True)
+    model = source.original(recipe.dtype, dequantize=True)
     plan = pruning.plan_pruning(model, pattern, choice)
     if not plan.layers:
         why = pruning.PruneReport(method, pattern.setting, (), plan.skipped)

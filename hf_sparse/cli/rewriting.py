@@ -12,8 +12,8 @@ from transformers import GenerationConfig
 from transformers.utils import ADAPTER_CONFIG_NAME, GENERATION_CONFIG_NAME
 
 from hf_sparse.cli.destination import check_destination
-from hf_sparse.cli.source import Source, describe_unused
-from hf_sparse.errors import CheckpointError, warn
+from hf_sparse.cli.source import Source
+from hf_sparse.errors import CheckpointError
 from hf_sparse.integration.comparing import differences
 from hf_sparse.integration.config import saved_settings
 from hf_sparse.integration.transcoding import has_compressed_ends
@@ -49,20 +49,15 @@ def open_source(args: Namespace) -> Source:
     return source
 
 
-def refuse_native(source: Source) -> None:
+def open_for_compressing(args: Namespace) -> Source:
+    source = open_source(args)
     if saved_settings(source.checkpoint.config):
         raise CheckpointError(f"{source.name} is already compressed. Decompress it first.")
+    return source
 
 
 def wants_embeddings(asked: bool | None, source: Source) -> bool:
     return has_compressed_ends(source.checkpoint) if asked is None else asked
-
-
-def open_original(source: Source, cast: str | None, **kwargs: Any) -> Any:
-    model, unused = source.original(cast, **kwargs)
-    if unused:
-        warn(describe_unused(model, unused))
-    return model
 
 
 def as_flags(message: str) -> str:

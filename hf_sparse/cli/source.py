@@ -102,8 +102,8 @@ class Source:
         """Raises if a weight is missing, where Transformers would make one up."""
         return self._load(**kwargs)[0]
 
-    def original(self, cast: str | None, **kwargs: Any) -> tuple[Any, list[str]]:
-        """The model, and the names of the tensors in its files that its class has no use for.
+    def original(self, cast: str | None, **kwargs: Any) -> Any:
+        """The model, with a warning if its files hold tensors that its class has no use for.
 
         Without a `cast` it keeps the dtype of its files, which its config does not always name.
         """
@@ -120,7 +120,9 @@ class Source:
         unused.update(checkpoint.unused)  # A class can have some dropped without a word.
         if not cast:
             refuse_rounding(model, tensors, outline, dtype)
-        return model, sorted(unused)
+        if unused:
+            warn(describe_unused(model, sorted(unused)))
+        return model
 
     def tokenizer(self) -> Any:
         failure = None

@@ -28,7 +28,7 @@ def check_fit(model: Any, contents: Contents, conversions: list[Any]) -> None:
     # Arguments may add or drop a pooler or cross-attention, but not a block or a tie.
     present, listed = {names[key] for key in stored}, {names[key] for key in manifest}
     present |= {names[key] for key, entry in manifest.items() if isinstance(entry, Stored)}
-    groups, saved_blocks = tied_groups(model), {block_of(name) for name in present}
+    groups, saved_blocks = tied_groups(model), {None, *map(block_of, present)}
     present |= {other for name in present for other in groups.get(name, ())}
     blocks = {None, *map(block_of, own)}
     faults = [f"has no place for {name}" for name in sorted(listed) if block_of(name) not in blocks]
@@ -37,7 +37,7 @@ def check_fit(model: Any, contents: Contents, conversions: list[Any]) -> None:
         for name, _ in model.named_parameters(remove_duplicate=False)
         if name not in present
         and name not in (model._keys_to_ignore_on_save or ())
-        and (name in listed or block_of(name) not in (None, *saved_blocks))
+        and (name in listed or block_of(name) not in saved_blocks)
     ]
     if faults:
         raise CheckpointError(
