@@ -8,10 +8,10 @@ import triton.language as tl
 
 from benchmarks.kernel_counts import HEADER, count, count_format, parse_weight
 from hf_sparse import compress
-from hf_sparse.bits.exponents import count_symbols, take_apart
-from hf_sparse.bits.segments import build_index, starts_of
 from hf_sparse.formats.huffman import code, gpu
 from hf_sparse.formats.huffman.layout import PER_TILE
+from hf_sparse.kernels.exponents import count_symbols, take_apart
+from hf_sparse.kernels.segments import build_index, starts_of
 
 SHORT_SEGMENT = 64
 

@@ -16,8 +16,8 @@ import torch
 import hf_sparse
 from benchmarks.compiling import compiling_for, read_sass
 from hf_sparse.bench.weights import normal_weight, pruned_for
-from hf_sparse.bits.on_gpu.loads import THREADS
 from hf_sparse.formats import FORMATS
+from hf_sparse.kernels.on_gpu.loads import THREADS
 
 HEADER = (
     "| Kernel | Bits a weight | SASS a weight | Registers | Spills | PTX a weight "

@@ -8,13 +8,14 @@ import pytest
 from tests.models import ROOT
 
 PACKAGE = ROOT / "hf_sparse"
-_BELOW_FORMATS = {"errors", "text", "limits", "backend", "bits", "patterns"}
+_BELOW_FORMATS = {"errors", "text", "limits", "backend", "kernels", "bits", "patterns"}
 MAY_IMPORT = {
     "errors": set(),
     "text": set(),
     "limits": {"errors"},
     "backend": {"errors"},
-    "bits": {"errors", "backend"},
+    "kernels": {"errors", "backend", "bits"},
+    "bits": {"errors", "backend", "kernels"},
     "patterns": {"bits"},
     "pruning": _BELOW_FORMATS,
     "formats": _BELOW_FORMATS,

@@ -52,7 +52,7 @@ def test_error_and_repeatability(format, dtype, batch, rows, cols, device):
 def test_a_program_that_walks_several_segments(format, device, monkeypatch):
     """As for a large layer. On the CPU, a row of more than one tile."""
     if os.environ["HF_SPARSE_BACKEND"] == "triton":
-        monkeypatch.setattr("hf_sparse.bits.on_gpu.tiles._PROGRAMS", 2)
+        monkeypatch.setattr("hf_sparse.kernels.on_gpu.tiles._PROGRAMS", 2)
     cols = 4500 if os.environ["HF_SPARSE_BACKEND"] == "cpu" else 1100
     weight, x = fitted(format, normal((18, cols))).to(device), normal((4, cols)).to(device)
     packed = compress(weight, format)

@@ -7,9 +7,9 @@ import torch
 
 from hf_sparse import FormatError, compress
 from hf_sparse.bits.prefix_codes import limited_lengths
-from hf_sparse.bits.segments import segment_starts
 from hf_sparse.formats.huffman import code
 from hf_sparse.formats.huffman.layout import PER_TILE
+from hf_sparse.kernels.segments import segment_starts
 from tests.tensors import any_bits, assert_same_bits, normal
 
 

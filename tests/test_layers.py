@@ -93,7 +93,7 @@ def test_triton_launchers_read_no_value(format, device, monkeypatch):
     monkeypatch.setattr("hf_sparse.formats.base.kernels", lambda name, _: module(name, device))
     launches = []
     for user in ("tiles", "products"):
-        launch = f"hf_sparse.bits.on_gpu.{user}.launch"
+        launch = f"hf_sparse.kernels.on_gpu.{user}.launch"
         monkeypatch.setattr(launch, lambda *args, **options: launches.append(args))
     matrix = torch.empty(20, 52, dtype=packed.dtype, device="meta")
     FORMATS[format].decode(packed.ordered_payloads(), matrix)

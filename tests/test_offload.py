@@ -99,7 +99,7 @@ def test_on_a_card_layers_come_from_the_cpu(large):
 
 def test_a_kernel_launches_on_its_tensors_device(monkeypatch):
     triton = pytest.importorskip("triton")
-    from hf_sparse.bits.on_gpu import launch
+    from hf_sparse.kernels.on_gpu import launch
 
     current, seen = [], []
 

@@ -13,10 +13,10 @@ import pytest
 import torch
 
 import hf_sparse
-from hf_sparse.bits.on_cpu import heap
 from hf_sparse.formats import CompressedTensor
 from hf_sparse.integration import compressing
 from hf_sparse.interop import tensors, writing
+from hf_sparse.kernels.on_cpu import heap
 from tests.models import QUERY, build, edit_tensors, load_compressed, outputs, run_python
 from tests.tensors import assert_same_bits
 
@@ -216,7 +216,7 @@ def test_a_source_in_pytorchs_own_format(dense, run, tmp_path):
 def test_kernels_run_where_no_cache_can_be_written(monkeypatch):
     from numba.core import caching
 
-    from hf_sparse.bits.on_cpu.threads import serial_kernel
+    from hf_sparse.kernels.on_cpu.threads import serial_kernel
 
     def read_only(locator):
         raise PermissionError

@@ -9,10 +9,10 @@ import torch
 
 from hf_sparse.bench.timing import Call, median_seconds
 from hf_sparse.bench.weights import matmuls_of, normal_weight, pruned_for
-from hf_sparse.bits.on_cpu.pages import prefer_huge_pages
 from hf_sparse.bits.views import ceil_div
 from hf_sparse.errors import BackendError
 from hf_sparse.formats import DENSE, CompressedTensor, compress
+from hf_sparse.kernels.on_cpu.pages import prefer_huge_pages
 from hf_sparse.nn.functional import EXACT, linear
 
 LLAMA_8B_SHAPES = ((4096, 4096), (1024, 4096), (14336, 4096), (4096, 14336))

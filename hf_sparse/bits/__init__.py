@@ -1,4 +1,4 @@
-"""Bit packing, and the pieces that the formats' kernels share."""
+"""Bit packing, and tensors seen as bits."""
 
 from hf_sparse.bits.ops import packbits, segment_packbits, unpackbits
 

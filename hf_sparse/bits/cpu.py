@@ -4,7 +4,7 @@ import numba
 import numpy as np
 import torch
 
-from hf_sparse.bits.on_cpu.threads import inner_kernel, parallel_kernel
+from hf_sparse.kernels.on_cpu.threads import inner_kernel, parallel_kernel
 
 _BYTES_PER_TASK = 4096
 

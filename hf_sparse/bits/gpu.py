@@ -4,8 +4,8 @@ import torch
 import triton
 import triton.language as tl
 
-from hf_sparse.bits.on_gpu.launch import launch
 from hf_sparse.bits.views import ceil_div
+from hf_sparse.kernels.on_gpu.launch import launch
 
 _BLOCK = 512
 

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 
 from hf_sparse.backend import backend_for, kernels, load_kernels
-from hf_sparse.bits.exponents import CHUNK, END, raw_shape
-from hf_sparse.bits.runs import Runs
 from hf_sparse.bits.views import as_bits, ceil_div, dtype_name, matrix_shape
 from hf_sparse.errors import CheckpointError, FormatError
+from hf_sparse.kernels.exponents import CHUNK, END, raw_shape
+from hf_sparse.kernels.runs import Runs
 
 
 class Spec(NamedTuple):
@@ -154,7 +154,7 @@ class SparseFormat(Format):
 
 
 class ExponentFormat(Format):
-    """Codes a bf16's exponent. Its last parts are those of bits/exponents.py."""
+    """Codes a bf16's exponent. Its last parts are those of kernels/exponents.py."""
 
     parts: tuple[str, ...] = ("raw", "escapes", "escape_starts")
     dtypes = fused_dtypes = (torch.bfloat16,)

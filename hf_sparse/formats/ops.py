@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 
 from hf_sparse.backend import kernels
-from hf_sparse.bits.runs import Runs
 from hf_sparse.bits.views import matrix_shape
 from hf_sparse.formats.table import LAYOUTS
+from hf_sparse.kernels.runs import Runs
 
 Tensors = Sequence[torch.Tensor]
 

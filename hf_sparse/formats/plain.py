@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
-from hf_sparse.bits.runs import Runs
 from hf_sparse.bits.views import as_bits, bits_dtype
 from hf_sparse.formats.base import Format, SparseFormat, Spec
+from hf_sparse.kernels.runs import Runs
 
 
 class Plain(Format):

@@ -11,10 +11,10 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
-from hf_sparse.bits.runs import Runs
-from hf_sparse.bits.segments import SEGMENT
 from hf_sparse.bits.views import as_bits, bits_dtype, ceil_div
 from hf_sparse.formats.base import ExponentFormat, Format, SparseFormat, Spec
+from hf_sparse.kernels.runs import Runs
+from hf_sparse.kernels.segments import SEGMENT
 
 WIDTH = SEGMENT  # Wider rows decode no faster, and need more padding.
 

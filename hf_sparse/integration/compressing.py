@@ -6,7 +6,6 @@ from typing import Any, NoReturn
 import torch
 from transformers.core_model_loading import ConversionOps, WeightConverter
 
-from hf_sparse.bits.on_cpu.heap import note_temporary
 from hf_sparse.bits.views import as_bits, dtype_name
 from hf_sparse.errors import FormatError, warn
 from hf_sparse.formats import (
@@ -23,6 +22,7 @@ from hf_sparse.integration.notes import note_dense, why_dense
 from hf_sparse.integration.selection import SHARDED, Target, is_sharded, select_targets
 from hf_sparse.integration.tying import tie_payloads
 from hf_sparse.interop.writing import spill
+from hf_sparse.kernels.on_cpu.heap import note_temporary
 from hf_sparse.nn.functional import FUSED
 from hf_sparse.nn.module import payload_name
 from hf_sparse.nn.slots import Slot, compressed_slots, weight_slots

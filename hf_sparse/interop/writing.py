@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import save_file
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
-from hf_sparse.bits.on_cpu.heap import note_temporary
+from hf_sparse.kernels.on_cpu.heap import note_temporary
 
 _LEAST_SPILLED_BYTES = 1 << 16  # A process can map only so many files.
 

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from hf_sparse.bits.on_cpu.intrinsics import count_ones
-from hf_sparse.bits.on_cpu.threads import inner_kernel, serial_kernel
-from hf_sparse.bits.segments import SEGMENT
 from hf_sparse.formats.bitmask.layout import PER_TILE
+from hf_sparse.kernels.on_cpu.intrinsics import count_ones
+from hf_sparse.kernels.on_cpu.threads import inner_kernel, serial_kernel
+from hf_sparse.kernels.segments import SEGMENT
 
 _SEGMENT_BYTES = SEGMENT // 8
 

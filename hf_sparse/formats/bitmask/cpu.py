@@ -6,15 +6,15 @@ import numba
 import numpy as np
 import torch
 
-from hf_sparse.bits.on_cpu.intrinsics import count_ones, prefetch
-from hf_sparse.bits.on_cpu.segments import segment_start
-from hf_sparse.bits.on_cpu.threads import inner_kernel, parallel_kernel
-from hf_sparse.bits.on_cpu.tiles import TILE_ROWS, Arrays, TileKernels
-from hf_sparse.bits.on_cpu.vectors import U8X16, concatenate, load, shuffle_bytes, store
-from hf_sparse.bits.runs import Runs
 from hf_sparse.bits.views import as_bits
 from hf_sparse.formats.bitmask.layout import PER_TILE
 from hf_sparse.formats.bitmask.mask import encode_mask
+from hf_sparse.kernels.on_cpu.intrinsics import count_ones, prefetch
+from hf_sparse.kernels.on_cpu.segments import segment_start
+from hf_sparse.kernels.on_cpu.threads import inner_kernel, parallel_kernel
+from hf_sparse.kernels.on_cpu.tiles import TILE_ROWS, Arrays, TileKernels
+from hf_sparse.kernels.on_cpu.vectors import U8X16, concatenate, load, shuffle_bytes, store
+from hf_sparse.kernels.runs import Runs
 
 u64 = np.uint64  # Unsigned indices spare numba its check for negative ones.
 

@@ -10,7 +10,9 @@ import torch
 import triton
 import triton.language as tl
 
-from hf_sparse.bits.on_gpu.instructions import (
+from hf_sparse.formats.bitmask import layout
+from hf_sparse.formats.bitmask.reference import encode
+from hf_sparse.kernels.on_gpu.instructions import (
     count_ones,
     device_function,
     halves,
@@ -18,11 +20,9 @@ from hf_sparse.bits.on_gpu.instructions import (
     side_by_side,
     targets_ptx,
 )
-from hf_sparse.bits.on_gpu.loads import load_starts, load_tile
-from hf_sparse.bits.on_gpu.tiles import TileReader
-from hf_sparse.bits.runs import Runs
-from hf_sparse.formats.bitmask import layout
-from hf_sparse.formats.bitmask.reference import encode
+from hf_sparse.kernels.on_gpu.loads import load_starts, load_tile
+from hf_sparse.kernels.on_gpu.tiles import TileReader
+from hf_sparse.kernels.runs import Runs
 
 __all__ = ["decode", "encode", "multiply"]
 

@@ -8,7 +8,7 @@ values   [nonzeros + 8]                the nonzeros' bits, row-major, as integer
                                        width, then zeros, so that a decoder may read ahead
 mask     uint8 [rows, ceil(cols / 8)]  one bit a weight, first weight lowest
 offsets  int16 [rows, segments]        the number of nonzeros before each segment:
-bases    int64 [tiles]                 see bits/segments.py
+bases    int64 [tiles]                 see kernels/segments.py
 """
 
 import math
@@ -17,15 +17,15 @@ from collections.abc import Mapping, Sequence
 import torch
 
 from hf_sparse.backend import load_kernels
-from hf_sparse.bits.segments import (
+from hf_sparse.bits.views import bits_dtype, ceil_div
+from hf_sparse.formats.base import SparseFormat, Spec
+from hf_sparse.kernels.segments import (
     build_index,
     count_ones_by_segment,
     index_shapes,
     segments_per_tile,
     starts_of,
 )
-from hf_sparse.bits.views import bits_dtype, ceil_div
-from hf_sparse.formats.base import SparseFormat, Spec
 
 PADDING = 8
 PER_TILE = segments_per_tile(1)

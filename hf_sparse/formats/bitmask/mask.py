@@ -3,9 +3,14 @@
 import torch
 
 from hf_sparse.bits import segment_packbits
-from hf_sparse.bits.segments import build_index, count_ones_by_segment, segments_per_row, starts_of
 from hf_sparse.bits.views import bits_dtype, ceil_div, is_nonzero, row_chunks
 from hf_sparse.formats.bitmask.layout import PADDING, PER_TILE
+from hf_sparse.kernels.segments import (
+    build_index,
+    count_ones_by_segment,
+    segments_per_row,
+    starts_of,
+)
 
 
 def encode_mask(matrix: torch.Tensor) -> tuple[torch.Tensor, ...]:

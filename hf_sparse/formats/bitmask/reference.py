@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import torch
 
 from hf_sparse.bits import unpackbits
-from hf_sparse.bits.segments import segment_starts
 from hf_sparse.bits.views import as_bits, is_nonzero, row_chunks
 from hf_sparse.formats.bitmask.layout import PER_TILE
 from hf_sparse.formats.bitmask.mask import encode_mask
+from hf_sparse.kernels.segments import segment_starts
 
 
 def encode(matrix: torch.Tensor) -> tuple[torch.Tensor, ...]:

@@ -6,13 +6,15 @@ import numba
 import numpy as np
 import torch
 
-from hf_sparse.bits.exponents import SYMBOL_OF_EXPONENT
-from hf_sparse.bits.on_cpu import exponents
-from hf_sparse.bits.on_cpu.exponents import merge_one, store_merged, write_escapes
-from hf_sparse.bits.on_cpu.intrinsics import prefetch
-from hf_sparse.bits.on_cpu.threads import inner_kernel, parallel_kernel
-from hf_sparse.bits.on_cpu.tiles import TILE_ROWS, Arrays, TileKernels
-from hf_sparse.bits.on_cpu.vectors import (
+from hf_sparse.bits.views import ceil_div
+from hf_sparse.formats.fixed12.layout import choose_codes
+from hf_sparse.kernels.exponents import SYMBOL_OF_EXPONENT
+from hf_sparse.kernels.on_cpu import exponents
+from hf_sparse.kernels.on_cpu.exponents import merge_one, store_merged, write_escapes
+from hf_sparse.kernels.on_cpu.intrinsics import prefetch
+from hf_sparse.kernels.on_cpu.threads import inner_kernel, parallel_kernel
+from hf_sparse.kernels.on_cpu.tiles import TILE_ROWS, Arrays, TileKernels
+from hf_sparse.kernels.on_cpu.vectors import (
     U8X16,
     U8X32,
     concatenate,
@@ -21,9 +23,7 @@ from hf_sparse.bits.on_cpu.vectors import (
     shuffle_bytes,
     view,
 )
-from hf_sparse.bits.runs import Runs
-from hf_sparse.bits.views import ceil_div
-from hf_sparse.formats.fixed12.layout import choose_codes
+from hf_sparse.kernels.runs import Runs
 
 u64 = np.uint64  # Unsigned indices spare numba its check for negative ones.
 

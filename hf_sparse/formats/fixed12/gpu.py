@@ -6,12 +6,12 @@ import torch
 import triton
 import triton.language as tl
 
-from hf_sparse.bits.on_gpu.exponents import merge_with_raw
-from hf_sparse.bits.on_gpu.instructions import pick_bytes, side_by_side
-from hf_sparse.bits.on_gpu.loads import load_tile
-from hf_sparse.bits.on_gpu.tiles import TileReader
-from hf_sparse.bits.runs import Runs
 from hf_sparse.formats.base import encode_on_cpu
+from hf_sparse.kernels.on_gpu.exponents import merge_with_raw
+from hf_sparse.kernels.on_gpu.instructions import pick_bytes, side_by_side
+from hf_sparse.kernels.on_gpu.loads import load_tile
+from hf_sparse.kernels.on_gpu.tiles import TileReader
+from hf_sparse.kernels.runs import Runs
 
 
 @triton.jit

@@ -2,7 +2,7 @@
 
 codes    int32 [rows, ceil(cols / 8)]  four bits a weight, first weight lowest, padded with zeros
 table    int32 [4]                     the symbol of each code, a byte each, little-endian
-raw, escapes, escape_starts            see bits/exponents.py
+raw, escapes, escape_starts            see kernels/exponents.py
 
 Code 0 is symbol 0, which zeros and escapes have. The others are the 15 commonest symbols.
 """

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import torch
 
-from hf_sparse.bits.exponents import count_symbols, put_together, take_apart
 from hf_sparse.formats.fixed12.layout import choose_codes
+from hf_sparse.kernels.exponents import count_symbols, put_together, take_apart
 
 
 def encode(matrix: torch.Tensor) -> tuple[torch.Tensor, ...]:

@@ -3,11 +3,11 @@
 import numpy as np
 import torch
 
-from hf_sparse.bits.on_cpu.threads import serial_kernel
-from hf_sparse.bits.segments import SEGMENT
 from hf_sparse.formats.huffman.code import limit_of
 from hf_sparse.formats.huffman.layout import PER_TILE, WORD_BITS, code_words
 from hf_sparse.formats.huffman.window import window_at
+from hf_sparse.kernels.on_cpu.threads import serial_kernel
+from hf_sparse.kernels.segments import SEGMENT
 
 _SPARE_BITS = WORD_BITS * code_words(0)
 

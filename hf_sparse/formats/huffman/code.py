@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from hf_sparse.bits.exponents import ESCAPE_BITS
 from hf_sparse.bits.prefix_codes import canonical_code, limited_lengths
+from hf_sparse.kernels.exponents import ESCAPE_BITS
 
 # Either way a 32-bit window holds four codes. The smaller table spans two cache lines, not four.
 USUAL_LIMIT = 7

@@ -9,23 +9,23 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from hf_sparse.bits.on_cpu.exponents import merge_one, store_merged, write_escapes
-from hf_sparse.bits.on_cpu.intrinsics import (
+from hf_sparse.formats.huffman.code import limit_of
+from hf_sparse.formats.huffman.cpu_encode import encode
+from hf_sparse.formats.huffman.layout import PER_TILE
+from hf_sparse.formats.huffman.window import window_at
+from hf_sparse.kernels.on_cpu.exponents import merge_one, store_merged, write_escapes
+from hf_sparse.kernels.on_cpu.intrinsics import (
     load_byte,
     prefetch,
     stack_array,
     store_u64,
     trailing_zeros,
 )
-from hf_sparse.bits.on_cpu.segments import segment_start
-from hf_sparse.bits.on_cpu.threads import inner_kernel, serial_kernel
-from hf_sparse.bits.on_cpu.tiles import TILE_COLS, TILE_ROWS, Arrays, TileKernels
-from hf_sparse.bits.on_cpu.vectors import U8X32, load
-from hf_sparse.bits.runs import Runs
-from hf_sparse.formats.huffman.code import limit_of
-from hf_sparse.formats.huffman.cpu_encode import encode
-from hf_sparse.formats.huffman.layout import PER_TILE
-from hf_sparse.formats.huffman.window import window_at
+from hf_sparse.kernels.on_cpu.segments import segment_start
+from hf_sparse.kernels.on_cpu.threads import inner_kernel, serial_kernel
+from hf_sparse.kernels.on_cpu.tiles import TILE_COLS, TILE_ROWS, Arrays, TileKernels
+from hf_sparse.kernels.on_cpu.vectors import U8X32, load
+from hf_sparse.kernels.runs import Runs
 
 __all__ = ["decode", "encode", "multiply"]
 

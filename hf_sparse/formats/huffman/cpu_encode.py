@@ -8,13 +8,13 @@ import numba
 import numpy as np
 import torch
 
-from hf_sparse.bits.exponents import CHUNK, SYMBOL_OF_EXPONENT
-from hf_sparse.bits.on_cpu.exponents import count_symbols, take_apart
-from hf_sparse.bits.on_cpu.intrinsics import load_u16, stack_array
-from hf_sparse.bits.on_cpu.threads import inner_kernel, parallel_kernel
-from hf_sparse.bits.segments import SEGMENT, build_index, segments_per_row
 from hf_sparse.formats.huffman.code import LONGEST_LIMIT, build_code
 from hf_sparse.formats.huffman.layout import PER_TILE, code_words
+from hf_sparse.kernels.exponents import CHUNK, SYMBOL_OF_EXPONENT
+from hf_sparse.kernels.on_cpu.exponents import count_symbols, take_apart
+from hf_sparse.kernels.on_cpu.intrinsics import load_u16, stack_array
+from hf_sparse.kernels.on_cpu.threads import inner_kernel, parallel_kernel
+from hf_sparse.kernels.segments import SEGMENT, build_index, segments_per_row
 
 u64 = np.uint64  # Unsigned indices spare numba its check for negative ones.
 

@@ -10,8 +10,11 @@ import torch
 import triton
 import triton.language as tl
 
-from hf_sparse.bits.on_gpu.exponents import merge_with_raw
-from hf_sparse.bits.on_gpu.instructions import (
+from hf_sparse.formats.base import encode_on_cpu
+from hf_sparse.formats.huffman import layout
+from hf_sparse.formats.huffman.code import limit_of
+from hf_sparse.kernels.on_gpu.exponents import merge_with_raw
+from hf_sparse.kernels.on_gpu.instructions import (
     device_function,
     funnel_left,
     funnel_left_up_to_32,
@@ -20,12 +23,9 @@ from hf_sparse.bits.on_gpu.instructions import (
     side_by_side,
     targets_ptx,
 )
-from hf_sparse.bits.on_gpu.loads import load_starts
-from hf_sparse.bits.on_gpu.tiles import Arguments, TileReader
-from hf_sparse.bits.runs import Runs
-from hf_sparse.formats.base import encode_on_cpu
-from hf_sparse.formats.huffman import layout
-from hf_sparse.formats.huffman.code import limit_of
+from hf_sparse.kernels.on_gpu.loads import load_starts
+from hf_sparse.kernels.on_gpu.tiles import Arguments, TileReader
+from hf_sparse.kernels.runs import Runs
 
 PER_TILE = tl.constexpr(layout.PER_TILE)
 

@@ -3,8 +3,8 @@
 codes    int64 [words]           the symbols' codes, row-major, first bit highest, then zeros
 table    int16 [128 or 256]      see code.py
 offsets  int16 [rows, segments]  the bit at which each segment's codes start:
-bases    int64 [tiles]           see bits/segments.py
-raw, escapes, escape_starts      see bits/exponents.py
+bases    int64 [tiles]           see kernels/segments.py
+raw, escapes, escape_starts      see kernels/exponents.py
 """
 
 import math
@@ -12,10 +12,10 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
-from hf_sparse.bits.segments import SEGMENT, index_shapes, segments_per_tile
 from hf_sparse.bits.views import ceil_div
 from hf_sparse.formats.base import ExponentFormat, Spec
 from hf_sparse.formats.huffman.code import LONGEST_LIMIT, USUAL_LIMIT
+from hf_sparse.kernels.segments import SEGMENT, index_shapes, segments_per_tile
 
 WORD_BITS = 64
 PER_TILE = segments_per_tile(LONGEST_LIMIT)

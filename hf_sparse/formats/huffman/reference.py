@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import torch
 
-from hf_sparse.bits.exponents import count_symbols, put_together, take_apart
-from hf_sparse.bits.segments import SEGMENT, build_index, segment_starts, starts_of
 from hf_sparse.formats.huffman.code import build_code, limit_of
 from hf_sparse.formats.huffman.layout import PER_TILE, code_words
+from hf_sparse.kernels.exponents import count_symbols, put_together, take_apart
+from hf_sparse.kernels.segments import SEGMENT, build_index, segment_starts, starts_of
 
 _HALF = 0xFFFFFFFF  # Working in half words lets any code lie within one int64.
 

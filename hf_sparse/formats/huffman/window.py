@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from hf_sparse.bits.on_cpu.threads import inner_kernel
+from hf_sparse.kernels.on_cpu.threads import inner_kernel
 
 u64 = np.uint64
 

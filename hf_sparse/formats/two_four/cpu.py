@@ -6,13 +6,13 @@ import numba
 import numpy as np
 import torch
 
-from hf_sparse.bits.on_cpu.intrinsics import prefetch
-from hf_sparse.bits.on_cpu.threads import inner_kernel, parallel_kernel
-from hf_sparse.bits.on_cpu.tiles import TILE_ROWS, Arrays, TileKernels
-from hf_sparse.bits.on_cpu.vectors import U8X16, concatenate, load, shuffle_bytes, store
-from hf_sparse.bits.runs import Runs
 from hf_sparse.bits.views import as_bits, magnitude_bits
 from hf_sparse.formats.two_four.layout import POSITION_CODES, empty_payloads
+from hf_sparse.kernels.on_cpu.intrinsics import prefetch
+from hf_sparse.kernels.on_cpu.threads import inner_kernel, parallel_kernel
+from hf_sparse.kernels.on_cpu.tiles import TILE_ROWS, Arrays, TileKernels
+from hf_sparse.kernels.on_cpu.vectors import U8X16, concatenate, load, shuffle_bytes, store
+from hf_sparse.kernels.runs import Runs
 
 u64 = np.uint64  # Unsigned indices spare numba its check for negative ones.
 

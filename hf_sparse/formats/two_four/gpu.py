@@ -6,11 +6,16 @@ import torch
 import triton
 import triton.language as tl
 
-from hf_sparse.bits.on_gpu.instructions import alternate_columns, halves, pick_bytes, side_by_side
-from hf_sparse.bits.on_gpu.loads import load_tile
-from hf_sparse.bits.on_gpu.tiles import TileReader
-from hf_sparse.bits.runs import Runs
 from hf_sparse.formats.two_four.reference import encode
+from hf_sparse.kernels.on_gpu.instructions import (
+    alternate_columns,
+    halves,
+    pick_bytes,
+    side_by_side,
+)
+from hf_sparse.kernels.on_gpu.loads import load_tile
+from hf_sparse.kernels.on_gpu.tiles import TileReader
+from hf_sparse.kernels.runs import Runs
 
 __all__ = ["decode", "encode", "multiply"]
 

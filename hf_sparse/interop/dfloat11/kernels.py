@@ -3,7 +3,7 @@
 import numba
 import numpy as np
 
-from hf_sparse.bits.on_cpu.threads import inner_kernel, parallel_kernel, serial_kernel
+from hf_sparse.kernels.on_cpu.threads import inner_kernel, parallel_kernel, serial_kernel
 
 u64 = np.uint64  # Unsigned indices spare numba its check for negative ones.
 

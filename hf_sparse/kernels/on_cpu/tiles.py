@@ -11,10 +11,11 @@ import numba
 import numpy as np
 import torch
 
-from hf_sparse.bits.on_cpu.intrinsics import opaque, stack_array
-from hf_sparse.bits.on_cpu.pages import prefer_huge_pages
-from hf_sparse.bits.on_cpu.threads import inner_kernel, parallel_kernel, variant
-from hf_sparse.bits.on_cpu.vectors import (
+from hf_sparse.bits.views import as_bits
+from hf_sparse.kernels.on_cpu.intrinsics import opaque, stack_array
+from hf_sparse.kernels.on_cpu.pages import prefer_huge_pages
+from hf_sparse.kernels.on_cpu.threads import inner_kernel, parallel_kernel, variant
+from hf_sparse.kernels.on_cpu.vectors import (
     F32X8,
     U16X16,
     load,
@@ -25,8 +26,7 @@ from hf_sparse.bits.on_cpu.vectors import (
     widen_float16,
     zeros,
 )
-from hf_sparse.bits.runs import Runs
-from hf_sparse.bits.views import as_bits
+from hf_sparse.kernels.runs import Runs
 
 TILE_ROWS = 4
 TILE_COLS = 4096

@@ -1,12 +1,12 @@
-"""Raw bytes and escapes in Triton. bits/exponents.py describes them."""
+"""Raw bytes and escapes in Triton. kernels/exponents.py describes them."""
 
 import triton
 import triton.language as tl
 
-from hf_sparse.bits import exponents
-from hf_sparse.bits.on_gpu.instructions import halves, pick_bytes, side_by_side
-from hf_sparse.bits.on_gpu.loads import load_tile
-from hf_sparse.bits.on_gpu.products import dot
+from hf_sparse.kernels import exponents
+from hf_sparse.kernels.on_gpu.instructions import halves, pick_bytes, side_by_side
+from hf_sparse.kernels.on_gpu.loads import load_tile
+from hf_sparse.kernels.on_gpu.products import dot
 
 CHUNK = tl.constexpr(exponents.CHUNK)
 WRITTEN_AT_ONCE = tl.constexpr(128)

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from hf_sparse.bits import segments
+from hf_sparse.kernels import segments
 
 SEGMENT = tl.constexpr(segments.SEGMENT)
 THREADS = tl.constexpr(128)  # Four warps: with fewer, sm_90 cannot use its wider tensor-core path.

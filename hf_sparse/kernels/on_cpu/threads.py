@@ -1,16 +1,16 @@
 """Compiles numba kernels on first use and runs them on as many threads as torch uses."""
 
 import functools
-import hashlib
 import os
 import threading
 import types
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import numba
 import torch
+
+from hf_sparse.kernels.on_cpu.sources import source_digest
 
 _forked = False
 
@@ -22,13 +22,6 @@ def _note_fork() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_note_fork)
-
-
-@functools.cache
-def _source_digest() -> str:
-    package = Path(__file__).parents[2]
-    sources = sorted([*package.glob("bits/**/*.py"), *package.glob("formats/**/*.py")])
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:12]
 
 
 def variant(function: Callable[..., Any], label: str, **names: Any) -> Callable[..., Any]:
@@ -50,8 +43,8 @@ def inner_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def serial_kernel(function: Callable[..., Any], parallel: bool = False) -> Callable[..., Any]:
     """A kernel that Python calls, cached on disk."""
-    # numba's cache watches only the kernel's own file, and would keep stale callees and constants.
-    named = variant(function, f"{_source_digest()}_{'threaded' if parallel else 'serial'}")
+    digest = source_digest([function.__module__])
+    named = variant(function, f"{digest}_{'threaded' if parallel else 'serial'}")
     jit = functools.partial(numba.njit, named, nogil=True, error_model="numpy", parallel=parallel)
     try:
         return jit(cache=True)

@@ -1,4 +1,4 @@
-"""Raw bytes and escapes in numba. bits/exponents.py describes them."""
+"""Raw bytes and escapes in numba. kernels/exponents.py describes them."""
 
 from typing import Any
 
@@ -6,11 +6,11 @@ import numba
 import numpy as np
 import torch
 
-from hf_sparse.bits.exponents import CHUNK, END, SYMBOL_OF_EXPONENT, raw_shape
-from hf_sparse.bits.on_cpu.intrinsics import stack_array
-from hf_sparse.bits.on_cpu.threads import inner_kernel, parallel_kernel
-from hf_sparse.bits.on_cpu.vectors import interleave, store
 from hf_sparse.bits.views import ceil_div
+from hf_sparse.kernels.exponents import CHUNK, END, SYMBOL_OF_EXPONENT, raw_shape
+from hf_sparse.kernels.on_cpu.intrinsics import stack_array
+from hf_sparse.kernels.on_cpu.threads import inner_kernel, parallel_kernel
+from hf_sparse.kernels.on_cpu.vectors import interleave, store
 
 u64 = np.uint64  # Unsigned indices spare numba its check for negative ones.
 

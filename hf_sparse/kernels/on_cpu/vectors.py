@@ -13,7 +13,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-from hf_sparse.bits.on_cpu.intrinsics import element_address
+from hf_sparse.kernels.on_cpu.intrinsics import element_address
 
 _I32, _F32X8 = ir.IntType(32), ir.VectorType(ir.FloatType(), 8)
 

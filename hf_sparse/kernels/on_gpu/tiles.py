@@ -12,13 +12,13 @@ import torch
 import triton
 import triton.language as tl
 
-from hf_sparse.bits.on_gpu.exponents import multiply_escapes, write_escapes
-from hf_sparse.bits.on_gpu.launch import launch
-from hf_sparse.bits.on_gpu.loads import THREADS, down_rows
-from hf_sparse.bits.on_gpu.products import add_splits, dot
-from hf_sparse.bits.runs import Runs
-from hf_sparse.bits.segments import SEGMENT, segments_per_row
 from hf_sparse.bits.views import as_bits, ceil_div
+from hf_sparse.kernels.on_gpu.exponents import multiply_escapes, write_escapes
+from hf_sparse.kernels.on_gpu.launch import launch
+from hf_sparse.kernels.on_gpu.loads import THREADS, down_rows
+from hf_sparse.kernels.on_gpu.products import add_splits, dot
+from hf_sparse.kernels.runs import Runs
+from hf_sparse.kernels.segments import SEGMENT, segments_per_row
 
 _PROGRAMS = 1024  # About eight for each of an H100's 132 multiprocessors, in turn or at once.
 _LEAST_BATCH = 8  # A tensor core's narrowest operand.
@@ -62,7 +62,7 @@ def _decode_kernel(
     COLS: tl.constexpr,
     WIDE: tl.constexpr,
 ) -> None:
-    """With `runs`, as in bits/runs.py, `rows` is the height of one."""
+    """With `runs`, as in kernels/runs.py, `rows` is the height of one."""
     program = tl.program_id(0)
     if len(runs) > 0:
         height_of_run, per_run = rows, tl.cdiv(rows, ROWS) * splits

@@ -1,9 +1,9 @@
-"""The segment index in numba. bits/segments.py describes it."""
+"""The segment index in numba. kernels/segments.py describes it."""
 
 import numpy as np
 
-from hf_sparse.bits.on_cpu.threads import inner_kernel
-from hf_sparse.bits.segments import SEGMENT
+from hf_sparse.kernels.on_cpu.threads import inner_kernel
+from hf_sparse.kernels.segments import SEGMENT
 
 
 @inner_kernel
