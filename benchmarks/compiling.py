@@ -24,11 +24,10 @@ TARGETS = {
 
 
 class Sass(NamedTuple):
-    """`instructions` is the length of the longest loop, or of the kernel if it has none."""
+    """Numbers of instructions."""
 
-    instructions: int
-    registers: int
-    spill_bytes: int
+    total: int
+    longest_loop: int
 
 
 @contextlib.contextmanager
@@ -75,5 +74,5 @@ def read_sass(kernel: Any) -> Sass:
     listing = {int(address, 16): text for address, text in lines if "NOP" not in text}
     jumps = {at: re.search(r"BRA.*0x([0-9a-f]+)", text) for at, text in listing.items()}
     loops = [range(int(to[1], 16), at + 1) for at, to in jumps.items() if to]
-    body = max((loop for loop in loops if len(loop) > 1), key=len, default=listing)
-    return Sass(sum(at in body for at in listing), *resources(kernel))
+    body = max(loops, key=len, default=range(0))
+    return Sass(len(listing), sum(at in body for at in listing))

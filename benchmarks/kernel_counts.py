@@ -6,17 +6,18 @@ appear only where the PTX simulator `ptxsim` can be imported.
 
 import argparse
 import functools
-import importlib
 import importlib.util
 from collections.abc import Callable
+from typing import Any
 from unittest import mock
 
 import torch
 
 import hf_sparse
-from benchmarks.compiling import compiling_for, read_sass
+from benchmarks.compiling import compiling_for, read_sass, resources
 from hf_sparse.bench.weights import normal_weight, pruned_for
 from hf_sparse.formats import FORMATS
+from hf_sparse.formats.huffman import gpu_stream
 from hf_sparse.kernels.on_gpu.loads import THREADS
 
 HEADER = (
@@ -25,24 +26,31 @@ HEADER = (
 )
 
 
+def instructions_a_weight(kernel: Any) -> float:
+    """From a tiled kernel's main loop, or from all of the stream decoder, which has none."""
+    if kernel.name == "_decode_stream_kernel":
+        return read_sass(kernel).total * THREADS.value / gpu_stream.WEIGHTS.value
+    names, constants = kernel.src.fn.arg_names, kernel.src.constants
+    rows, step = (constants[names.index(name),] for name in ("ROWS", "STEP"))
+    return read_sass(kernel).longest_loop * THREADS.value / (rows * step)
+
+
 def count(
     name: str,
     run: Callable[[], torch.Tensor],
     expected: torch.Tensor,
     weights: int,
     nbytes: int,
-    weights_per_pass: int,
     tolerance: float = 0,
 ) -> str:
-    """One table row. SASS is the first kernel's main loop; the rest cover all that `run` launches.
+    """One table row. SASS is the first kernel's; the rest cover all that `run` launches.
 
     Lines and wavefronts are for 32 weights.
     """
     with compiling_for("sm_90") as compiled:
         run()
-    sass = read_sass(compiled[0])
-    cells = [name, f"{8 * nbytes / weights:.2f}", f"{sass.instructions / weights_per_pass:.2f}"]
-    cells += [str(sass.registers), str(sass.spill_bytes)]
+    cells = [name, f"{8 * nbytes / weights:.2f}", f"{instructions_a_weight(compiled[0]):.2f}"]
+    cells += map(str, resources(compiled[0]))
     if importlib.util.find_spec("ptxsim"):
         import ptxsim
 
@@ -59,9 +67,7 @@ def count_format(format: str, weight: torch.Tensor, batch: int | None = None) ->
     """The decode kernel, or with a `batch` the fused one."""
     weight = pruned_for(format, weight)
     packed = hf_sparse.compress(weight, format)
-    reader = importlib.import_module(f"{FORMATS[format].package}.gpu").READER
-    height = reader.plan(*weight.shape)[2]["ROWS"]
-    sizes = weight.numel(), packed.nbytes, height * reader.step // THREADS.value
+    sizes = weight.numel(), packed.nbytes
     if batch is None:
         return count(f"{format} decode", packed.decompress, weight, *sizes)
     x = normal_weight(batch, weight.shape[1]) * 50
@@ -82,5 +88,5 @@ if __name__ == "__main__":
     print(HEADER)
     for batch in (None, 1, 16):
         for name, format in FORMATS.items():
-            if format.fused_dtypes:  # The stacked formats have no kernels of their own.
+            if format.fuses_on_gpu:  # The stacked formats have no kernels of their own.
                 print(count_format(name, weight, batch), flush=True)

@@ -4,9 +4,9 @@ import itertools
 import numpy as np
 import pytest
 import torch
+from hf_sparse.bits.prefix_codes import limited_lengths
 
 from hf_sparse import FormatError, compress
-from hf_sparse.bits.prefix_codes import limited_lengths
 from hf_sparse.formats.huffman import code
 from hf_sparse.formats.huffman.layout import PER_TILE
 from hf_sparse.kernels.segments import segment_starts

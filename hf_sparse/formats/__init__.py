@@ -1,19 +1,21 @@
 """Lossless storage formats for weights, each with a kernel for every backend."""
 
-from hf_sparse.formats.base import Spec
-from hf_sparse.formats.scaling import CODE_DTYPES, SCALE_DTYPES, SCALING_PARTS, Quantized, Scaling
+from hf_sparse.bits.views import Spec
+from hf_sparse.formats.scaling import CODE_DTYPES, SCALE_DTYPES, Quantized, Scaling
 from hf_sparse.formats.stored import Stored
-from hf_sparse.formats.table import AUTO, DENSE, FORMATS, LAYOUTS, check_format_name
+from hf_sparse.formats.table import AUTO, CURRENT, DENSE, FORMATS, LAYOUTS, PARTS, check_format_name
 from hf_sparse.formats.tensor import CompressedTensor, compress, compress_quantized, try_compress
+from hf_sparse.formats.upgrading import upgrade
 
 __all__ = [
     "AUTO",
     "CODE_DTYPES",
+    "CURRENT",
     "DENSE",
     "FORMATS",
     "LAYOUTS",
+    "PARTS",
     "SCALE_DTYPES",
-    "SCALING_PARTS",
     "CompressedTensor",
     "Quantized",
     "Scaling",
@@ -23,4 +25,5 @@ __all__ = [
     "compress",
     "compress_quantized",
     "try_compress",
+    "upgrade",
 ]

@@ -1,49 +1,38 @@
-"""What a format provides, and the steps that all formats share."""
+"""What a format that is written today provides, and the steps that all such formats share."""
 
+import functools
+import hashlib
 import math
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING
 
-import numpy as np
 import torch
 
 from hf_sparse.backend import backend_for, kernels, load_kernels
-from hf_sparse.bits.views import as_bits, ceil_div, dtype_name, matrix_shape
-from hf_sparse.errors import CheckpointError, FormatError
-from hf_sparse.kernels.exponents import CHUNK, END, raw_shape
+from hf_sparse.bits.views import Spec, as_bits, matrix_shape, round_up
+from hf_sparse.formats.layout import Layout
+from hf_sparse.kernels import exponents, plans
+from hf_sparse.kernels.plans import DATA_WIDTH, OPEN, Plan, Section, Sections, Shapes
 from hf_sparse.kernels.runs import Runs
 
-
-class Spec(NamedTuple):
-    """The dtype and shape of a stored tensor."""
-
-    dtype: torch.dtype
-    shape: tuple[int, ...]
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
-
-    def __str__(self) -> str:
-        return f"{dtype_name(self.dtype)}{list(self.shape)}"
+if TYPE_CHECKING:
+    from hf_sparse.kernels.on_cpu.decoders import RowDecoder
 
 
-class Format(ABC):
-    """A way to store a matrix as integer tensors, its payloads.
+class Format(Layout):
+    """Its first payload, `data`, holds several sections, as kernels/plans.py draws them.
 
     A subclass lives in `<package>/layout.py`. Beside it `reference.py`, `cpu.py` and `gpu.py` each
-    define `encode(matrix)` and `decode(payloads, out)`. In the last two `decode` also takes `runs`,
-    and if there are `fused_dtypes` they define `multiply(payloads, x, bias, rows)`. All get
-    contiguous tensors and no empty matrix, and every backend's `encode` gives the same bytes.
+    define `encode(matrix)`, which returns the sections by name, with the same bytes on every
+    backend. The first defines `decode(plan, payloads, out)`. In the other two `decode` also takes
+    `runs`. For a product, `cpu.py` has a `DECODER` and `gpu.py` a `multiply(plan, payloads, x,
+    bias)`. All get contiguous tensors and no empty matrix.
     """
 
-    name: str
-    version: int
-    parts: tuple[str, ...]
-    dtypes: tuple[torch.dtype, ...]
+    parts: tuple[str, ...] = ("data",)
     fused_dtypes: tuple[torch.dtype, ...]
-    keeps_negative_zero: bool
+    fuses_on_gpu = True
     typical_sparsity: float | str | None = None  # What benchmarks prune to.
     spare_bits: float = 0  # What a value of trained weights may take above `least_nbytes`.
 
@@ -58,7 +47,7 @@ class Format(ABC):
         """More than trained weights take, for planning memory before they are read."""
         rows, cols = matrix_shape(matrix.shape)
         values = rows * cols if self.keeps_negative_zero else nonzeros
-        index, padding, tables = rows * (2 + cols // 64), 2 * rows * (-cols % 8), 1024
+        index, padding, tables = rows * (2 + cols // 64), 2 * rows * (-cols % 16), 1024
         spare = int(values * self.spare_bits / 8) + index + padding + tables
         return self.least_nbytes(matrix, nonzeros) + spare
 
@@ -66,37 +55,49 @@ class Format(ABC):
         """False where another format is sure to be smaller, but the bound is too loose to tell."""
         return True
 
+    def check_values(self, matrix: torch.Tensor) -> None:
+        """Raises FormatError if these values do not fit. Most formats take any."""
+
     @abstractmethod
+    def section_specs(self, matrix: Spec, others: Shapes) -> dict[str, Spec]:
+        """The sections of `data`, in order. `others` are the shapes of the other payloads."""
+
+    def find_section_fault(self, plan: Plan, sections: Sections) -> str | None:
+        """Why a kernel must not run on these CPU sections, if there is a reason."""
+        return None
+
+    def plan(self, matrix: Spec, payloads: Sequence[torch.Tensor]) -> Plan:
+        return _plan(self, matrix, tuple([payload.shape for payload in payloads]))
+
     def expected_specs(self, matrix: Spec, stored: Mapping[str, Spec]) -> Sequence[Spec]:
-        """What each part must look like. Sizes that depend on the data come from `stored`."""
+        return (self.data_spec(matrix, (), stored["data"]),)
 
-    def check_layout(self, matrix: Spec) -> None:
-        """Raises FormatError if no matrix of this dtype and shape fits."""
-        if matrix.dtype not in self.dtypes:
-            held = ", ".join(map(dtype_name, self.dtypes))
-            raise FormatError(
-                f"{self.name} holds {held}, not {dtype_name(matrix.dtype)}. Load the model with "
-                "dtype=torch.bfloat16, which rounds the weights, or choose another format."
-            )
+    def data_spec(self, matrix: Spec, others: Shapes, found: Spec) -> Spec:
+        """The sound `data` that is nearest to the one that was found."""
+        specs = self.section_specs(matrix, others)
+        is_open = matrix.nbytes and any(spec.shape == OPEN for spec in specs.values())
+        words = round_up(math.prod(found.shape), 8) if is_open else 0
+        words, width = max(words, plans.least_words(specs)), self.data_width(found)
+        return Spec(torch.int64, (words // math.prod(width), *width))
 
-    def check_values(self, matrix: torch.Tensor) -> None:  # noqa: B027 (most formats take any)
-        """Raises FormatError if these values do not fit."""
+    def data_width(self, found: Spec) -> tuple[int, ...]:
+        """The sound axes of `data` after the first that are nearest to those found. Most have none.
 
-    def check_stored(self, matrix: Spec, stored: Mapping[str, Spec]) -> None:
-        """Raises CheckpointError unless `stored` has the dtypes and shapes that encoding gives."""
-        try:
-            self.check_layout(matrix)
-        except FormatError:
-            raise CheckpointError(f"{self.name} cannot hold {matrix}") from None
-        if missing := [part for part in self.parts if part not in stored]:
-            raise CheckpointError(f"its {self.name} payload lacks {', '.join(missing)}")
-        for part, expected in zip(self.parts, self.expected_specs(matrix, stored), strict=True):
-            if stored[part] != expected:
-                raise CheckpointError(f"its {part} is {stored[part]}, where {expected} belongs")
+        They tell a launch which variant of a kernel to take.
+        """
+        return ()
 
     def find_fault(self, payloads: Sequence[torch.Tensor], matrix: Spec) -> str | None:
-        """Why a kernel must not run on these CPU payloads, whose dtypes and shapes are right."""
-        return None
+        if not torch.equal(payloads[0].view(-1)[-2:], self._stamp(matrix)):
+            return f"its data is not that of a {self.name} matrix of {matrix}"
+        plan = self.plan(matrix, payloads)
+        return self.find_section_fault(plan, plan.views(payloads))
+
+    def _stamp(self, matrix: Spec) -> torch.Tensor:
+        """It tells apart flat payloads of one length, since a state dict has no manifest."""
+        digest = hashlib.sha256(f"{self.name} {matrix}".encode()).digest()
+        mark = int.from_bytes(digest[:8], "little", signed=True)
+        return torch.tensor([self.version, mark], device="cpu")
 
     def encode(self, matrix: torch.Tensor) -> tuple[torch.Tensor, ...]:
         """The payloads of a contiguous matrix, on its device, in the order of `parts`."""
@@ -107,23 +108,70 @@ class Format(ABC):
             specs = self.expected_specs(spec, nothing)
             return tuple(matrix.new_zeros(part.shape, dtype=part.dtype) for part in specs)
         self.check_values(matrix)
-        return tuple(kernels(self.package, matrix.device).encode(matrix))
+        payloads = self.pack(spec, self.encode_sections(matrix))
+        return tuple(payload.to(matrix.device) for payload in payloads)
+
+    def encode_sections(self, matrix: torch.Tensor) -> Sections:
+        """They may be on the CPU, wherever the matrix is."""
+        return kernels(self.package, matrix.device).encode(matrix)
+
+    def pack(self, matrix: Spec, sections: Sections) -> tuple[torch.Tensor, ...]:
+        """The payloads that hold these sections."""
+        others = [sections[part] for part in self.parts[1:]]
+        names = self.section_specs(matrix, tuple(tuple(other.shape) for other in others))
+        data = plans.join({name: sections[name] for name in names}, self._stamp(matrix))
+        width = sections[DATA_WIDTH].tolist() if DATA_WIDTH in sections else ()
+        return data.view(-1, *width), *others
 
     def decode(
         self, payloads: Sequence[torch.Tensor], out: torch.Tensor, runs: Runs | None = None
     ) -> None:
-        module = kernels(self.package, out.device)
+        matrix = Spec(out.dtype, (runs.rows if runs else out.shape[0], out.shape[1]))
+        self.decode_planned(self.plan(matrix, payloads), payloads, out, runs)
+
+    def decode_planned(
+        self, plan: Plan, payloads: Sequence[torch.Tensor], out: torch.Tensor, runs: Runs | None
+    ) -> None:
+        backend = backend_for(out.device)
+        module = load_kernels(self.package, backend)
         if runs is None:
-            module.decode(payloads, out)
-        elif backend_for(out.device) != "reference":
-            module.decode(payloads, out, runs)
+            module.decode(plan, payloads, out)
+        elif backend != "reference":
+            module.decode(plan, payloads, out, runs)
         else:
-            module.decode(payloads, whole := out.new_empty((runs.rows, out.shape[1])))
+            module.decode(plan, payloads, whole := out.new_empty(plan.matrix.shape))
             runs.copy(as_bits(whole), as_bits(out))
+
+    def multiply(
+        self,
+        plan: Plan,
+        payloads: Sequence[torch.Tensor],
+        x: torch.Tensor,
+        bias: torch.Tensor | None,
+    ) -> torch.Tensor:
+        """The fused product, on the backend of the contiguous `x`."""
+        if backend_for(x.device) == "cpu":
+            from hf_sparse.kernels.on_cpu.products import fastest_product  # Which imports numba.
+
+            product = fastest_product(x.dtype, x.shape, plan.matrix.shape[0])
+            return product(self.cpu_decoder().source(plan, payloads), x, bias)[0]
+        return kernels(self.package, x.device).multiply(plan, payloads, x, bias)
+
+    def cpu_decoder(self) -> "RowDecoder":
+        return load_kernels(self.package, "cpu").DECODER
+
+
+@functools.lru_cache(plans.PLANS_KEPT)
+def _plan(format: Format, matrix: Spec, shapes: Shapes) -> Plan:
+    shapes = tuple(map(tuple, shapes))
+    sections = plans.lay_out(format.section_specs(matrix, shapes[1:]), math.prod(shapes[0]))
+    for number, part in enumerate(format.parts[1:], 1):
+        sections[part] = Section(number, 0, Spec(torch.int32, shapes[number]))
+    return Plan(matrix, shapes, sections)
 
 
 class SparseFormat(Format):
-    """Keeps the nonzeros' bits, whatever they mean, in its first part, `values`."""
+    """Keeps the nonzeros' bits, whatever they mean, in the section `values`."""
 
     dtypes = (
         torch.bfloat16,
@@ -139,47 +187,34 @@ class SparseFormat(Format):
     keeps_negative_zero = False
 
     @abstractmethod
-    def count_values(self, places: Sequence[torch.Tensor], matrix: Spec) -> int | None:
-        """How many `values` belong to the other parts, or None if those are inconsistent."""
+    def count_values(self, sections: Sections, matrix: Spec) -> int | None:
+        """How many `values` belong to the other sections, or None if those are inconsistent."""
 
-    def find_fault(self, payloads: Sequence[torch.Tensor], matrix: Spec) -> str | None:
-        is_sound = self.count_values(payloads[1:], matrix) == payloads[0].numel()
-        return None if is_sound else f"its {self.parts[1]} and its other parts disagree"
+    def find_section_fault(self, plan: Plan, sections: Sections) -> str | None:
+        count = self.count_values(sections, plan.matrix)
+        is_open = self.section_specs(plan.matrix, ())["values"].shape == OPEN
+        if count is None or (is_open and not plans.has_open_length(plan, "values", count)):
+            return "its values and their places disagree"
+        return None
 
     @abstractmethod
     def values_before(
-        self, places: Sequence[torch.Tensor], rows: torch.Tensor, cols: int
+        self, plan: Plan, payloads: Sequence[torch.Tensor], rows: torch.Tensor
     ) -> torch.Tensor:
-        """How many values come before each of these rows. `places` are the other parts."""
+        """How many values come before each of these rows."""
 
 
 class ExponentFormat(Format):
-    """Codes a bf16's exponent. Its last parts are those of kernels/exponents.py."""
+    """Codes a bf16's exponent, with the raw bits and the escapes of kernels/exponents.py."""
 
-    parts: tuple[str, ...] = ("raw", "escapes", "escape_starts")
     dtypes = fused_dtypes = (torch.bfloat16,)
     keeps_negative_zero = True
 
-    def expected_specs(self, matrix: Spec, stored: Mapping[str, Spec]) -> Sequence[Spec]:
-        weights = math.prod(matrix.shape)
-        return (
-            Spec(torch.int32, raw_shape(*matrix.shape)),
-            Spec(torch.int64, (min(max(math.prod(stored["escapes"].shape), 1), weights + 1),)),
-            Spec(torch.int64, (ceil_div(weights, CHUNK) + 1,)),
-        )
-
-    def find_fault(self, payloads: Sequence[torch.Tensor], matrix: Spec) -> str | None:
-        escapes, starts = (payload.numpy() for payload in payloads[-2:])
-        positions = escapes[:-1] >> 16
-        bounded = np.concatenate([[-1], positions, [math.prod(matrix.shape)]])
-        if escapes[-1] != END or (np.diff(bounded) <= 0).any():
-            return "its escapes are out of order, or outside the matrix"
-        if (starts != np.searchsorted(positions, np.arange(len(starts)) * CHUNK)).any():
-            return "its escape_starts disagree with its escapes"
-        return None
+    def find_section_fault(self, plan: Plan, sections: Sections) -> str | None:
+        weights = math.prod(plan.matrix.shape)
+        return exponents.find_fault(sections["tail"], sections["escape_starts"], weights)
 
 
-def encode_on_cpu(package: str, matrix: torch.Tensor) -> tuple[torch.Tensor, ...]:
-    """For a GPU's tensor. It needs no temporaries on a device that may be nearly full."""
-    payloads = load_kernels(package, "cpu").encode(matrix.cpu())
-    return tuple(payload.to(matrix.device) for payload in payloads)
+def encode_on_cpu(package: str, matrix: torch.Tensor, *options: tuple[int, ...]) -> Sections:
+    """For a GPU's tensor, whose device may be too full for the encoder's temporaries."""
+    return load_kernels(package, "cpu").encode(matrix.cpu(), *options)

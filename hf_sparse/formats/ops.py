@@ -4,18 +4,16 @@ from collections.abc import Sequence
 
 import torch
 
-from hf_sparse.backend import kernels
-from hf_sparse.bits.views import matrix_shape
-from hf_sparse.formats.table import LAYOUTS
+from hf_sparse.bits.views import Spec, matrix_shape
+from hf_sparse.formats.table import CURRENT, LAYOUTS
 from hf_sparse.kernels.runs import Runs
 
 Tensors = Sequence[torch.Tensor]
 
 _LIBRARY = torch.library.Library("hf_sparse", "FRAGMENT")
-_LIBRARY.define("decode(Tensor[] payloads, str format, int[] shape, ScalarType dtype) -> Tensor")
-_LIBRARY.define(
-    "select(Tensor[] payloads, str format, int[] shape, ScalarType dtype, Tensor index) -> Tensor"
-)
+_WEIGHT = "Tensor[] payloads, str format, int version, int[] shape, ScalarType dtype"
+_LIBRARY.define(f"decode({_WEIGHT}) -> Tensor")
+_LIBRARY.define(f"select({_WEIGHT}, Tensor index) -> Tensor")
 _LIBRARY.define(
     "multiply(Tensor[] payloads, str format, Tensor x, Tensor? bias, int rows) -> Tensor"
 )
@@ -23,7 +21,7 @@ _LIBRARY.define(
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
-def _is_unobserved(tensor: torch.Tensor) -> bool:
+def is_unobserved(tensor: torch.Tensor) -> bool:
     """Whether nothing traces or fakes this call. The dispatcher costs as much as a small layer."""
     return not (
         torch.compiler.is_compiling()
@@ -36,60 +34,78 @@ def _is_unobserved(tensor: torch.Tensor) -> bool:
 
 
 def decode(
-    payloads: Tensors, format: str, shape: Sequence[int], dtype: torch.dtype
+    payloads: Tensors, format: str, version: int, shape: Sequence[int], dtype: torch.dtype
 ) -> torch.Tensor:
     """A new tensor for each call, so that threads and streams share nothing."""
-    run = _decode if _is_unobserved(payloads[0]) else torch.ops.hf_sparse.decode.default
-    return run(payloads, format, shape, dtype)
+    run = _decode if is_unobserved(payloads[0]) else torch.ops.hf_sparse.decode.default
+    return run(payloads, format, version, shape, dtype)
 
 
 def select(
-    payloads: Tensors, format: str, shape: Sequence[int], dtype: torch.dtype, index: torch.Tensor
+    payloads: Tensors,
+    format: str,
+    version: int,
+    shape: Sequence[int],
+    dtype: torch.dtype,
+    index: torch.Tensor,
 ) -> torch.Tensor:
     """`decode(...)[index]`, decoding nothing else. An entry out of range is left unwritten."""
-    run = _select if _is_unobserved(index) else torch.ops.hf_sparse.select.default
-    return run(payloads, format, shape, dtype, index)
+    run = _select if is_unobserved(index) else torch.ops.hf_sparse.select.default
+    return run(payloads, format, version, shape, dtype, index)
 
 
 def multiply(
     payloads: Tensors, format: str, x: torch.Tensor, bias: torch.Tensor | None, rows: int
 ) -> torch.Tensor:
-    """`x @ weight.T + bias` in one fused kernel. Shapes, dtypes and devices must already agree."""
-    run = _multiply if _is_unobserved(x) else torch.ops.hf_sparse.multiply.default
+    """`x @ weight.T + bias` in one fused kernel, for the format's current version.
+
+    Shapes, dtypes and devices must already agree.
+    """
+    run = _multiply if is_unobserved(x) else torch.ops.hf_sparse.multiply.default
     return run(payloads, format, x, bias, rows)
 
 
 def _decode_result(
-    payloads: Tensors, format: str, shape: Sequence[int], dtype: torch.dtype
+    payloads: Tensors, format: str, version: int, shape: Sequence[int], dtype: torch.dtype
 ) -> torch.Tensor:
     return torch.empty(shape, dtype=dtype, device=payloads[0].device)
 
 
 def _decode(
-    payloads: Tensors, format: str, shape: Sequence[int], dtype: torch.dtype
+    payloads: Tensors, format: str, version: int, shape: Sequence[int], dtype: torch.dtype
 ) -> torch.Tensor:
-    out = _decode_result(payloads, format, shape, dtype)
+    out = _decode_result(payloads, format, version, shape, dtype)
     if out.numel():
         matrix = out if len(shape) == 2 else out.view(matrix_shape(shape))
-        LAYOUTS[format].decode(_contiguous(payloads), matrix)
+        LAYOUTS[format, version].decode(_contiguous(payloads), matrix)
     return out
 
 
 def _select_result(
-    payloads: Tensors, format: str, shape: Sequence[int], dtype: torch.dtype, index: torch.Tensor
+    payloads: Tensors,
+    format: str,
+    version: int,
+    shape: Sequence[int],
+    dtype: torch.dtype,
+    index: torch.Tensor,
 ) -> torch.Tensor:
     return torch.empty((index.shape[0], *shape[1:]), dtype=dtype, device=payloads[0].device)
 
 
 def _select(
-    payloads: Tensors, format: str, shape: Sequence[int], dtype: torch.dtype, index: torch.Tensor
+    payloads: Tensors,
+    format: str,
+    version: int,
+    shape: Sequence[int],
+    dtype: torch.dtype,
+    index: torch.Tensor,
 ) -> torch.Tensor:
-    out = _select_result(payloads, format, shape, dtype, index)
+    out = _select_result(payloads, format, version, shape, dtype, index)
     rows, cols = matrix_shape(shape)
     if out.numel() and rows:
         places = torch.arange(len(index), device=out.device)
         runs = Runs(index.to(places).contiguous(), places, rows // shape[0], rows)
-        LAYOUTS[format].decode(_contiguous(payloads), out.view(-1, cols), runs)
+        LAYOUTS[format, version].decode(_contiguous(payloads), out.view(-1, cols), runs)
     return out
 
 
@@ -103,8 +119,9 @@ def _multiply(
     payloads: Tensors, format: str, x: torch.Tensor, bias: torch.Tensor | None, rows: int
 ) -> torch.Tensor:
     bias = None if bias is None else bias.contiguous()
-    module = kernels(LAYOUTS[format].package, x.device)
-    return module.multiply(_contiguous(payloads), x.contiguous(), bias, rows)
+    own, payloads = CURRENT[format], _contiguous(payloads)
+    plan = own.plan(Spec(x.dtype, (rows, x.shape[-1])), payloads)
+    return own.multiply(plan, payloads, x.contiguous(), bias)
 
 
 def _contiguous(payloads: Tensors) -> list[torch.Tensor]:

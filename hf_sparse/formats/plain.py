@@ -1,36 +1,36 @@
 """`plain`: the values as they are. Only for 8-bit codes under a scale that no format shrinks."""
 
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import torch
 
-from hf_sparse.bits.views import as_bits, bits_dtype
-from hf_sparse.formats.base import Format, SparseFormat, Spec
+from hf_sparse.bits.views import Spec, as_bits, bits_dtype
+from hf_sparse.formats.base import Format, SparseFormat
+from hf_sparse.kernels.plans import Plan, Sections, Shapes
 from hf_sparse.kernels.runs import Runs
 
 
 class Plain(Format):
     name = "plain"
-    version = 1
-    parts = ("values",)
+    version = 2
     dtypes = SparseFormat.dtypes
     fused_dtypes = ()
     keeps_negative_zero = True
 
     def least_nbytes(self, matrix: Spec, nonzeros: int) -> int:
-        return math.prod(matrix.shape) * matrix.dtype.itemsize
+        return matrix.nbytes
 
-    def expected_specs(self, matrix: Spec, stored: Mapping[str, Spec]) -> Sequence[Spec]:
-        return (Spec(bits_dtype(matrix.dtype), matrix.shape),)
+    def section_specs(self, matrix: Spec, others: Shapes) -> dict[str, Spec]:
+        return {"values": Spec(bits_dtype(matrix.dtype), matrix.shape)}
 
-    def encode(self, matrix: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        return (as_bits(matrix).clone(),)
+    def encode_sections(self, matrix: torch.Tensor) -> Sections:
+        return {"values": as_bits(matrix)}
 
-    def decode(
-        self, payloads: Sequence[torch.Tensor], out: torch.Tensor, runs: Runs | None = None
+    def decode_planned(
+        self, plan: Plan, payloads: Sequence[torch.Tensor], out: torch.Tensor, runs: Runs | None
     ) -> None:
+        values = plan.sections["values"].view(payloads)
         if runs is None:
-            as_bits(out).copy_(payloads[0])
+            as_bits(out).copy_(values)
         else:
-            runs.copy(payloads[0], as_bits(out))
+            runs.copy(values, as_bits(out))

@@ -2,21 +2,23 @@
 
 weight = (code - zero point) * scale        computed in the scale's dtype
 
-scale, zero_point   [ceil(rows / block[0]), ceil(cols / block[1])]
-                    in the weight's dtype, as integers of its width
+The scale and the zero point are each [ceil(rows / block[0]), ceil(cols / block[1])], in the
+weight's dtype. The payload `scales` is int32, and holds the bytes of the scale, then those of any
+zero point, then zeros. Version 1 had a payload for each, as integers of their width.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 
-from hf_sparse.bits.views import bits_dtype, ceil_div
-from hf_sparse.formats.base import Spec
+from hf_sparse.bits.views import Spec, bits_dtype, ceil_div
 
 CODE_DTYPES = (torch.int8, torch.float8_e4m3fn, torch.float8_e5m2)
 SCALE_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
-SCALING_PARTS = ("scale", "zero_point")
+SCALES = "scales"
+_VERSION1_PARTS = ("scale", "zero_point")
+SCALING_PARTS = (SCALES, *_VERSION1_PARTS)  # Of any version.
 
 
 class Scaling(NamedTuple):
@@ -24,26 +26,43 @@ class Scaling(NamedTuple):
     block: tuple[int, int]  # The rows and columns that share a scale.
     has_zero_point: bool
 
-    @property
-    def parts(self) -> tuple[str, ...]:
-        return SCALING_PARTS[: 1 + self.has_zero_point]
+    def expected_specs(self, matrix: Spec, version: int) -> dict[str, Spec]:
+        """The payloads that it adds to those of a layout of this version."""
+        grid, grids = self._grid(matrix), 1 + self.has_zero_point
+        if version == 1:
+            return dict.fromkeys(_VERSION1_PARTS[:grids], grid)
+        return {SCALES: Spec(torch.int32, (ceil_div(grids * grid.nbytes, 4),))}
 
-    def expected_spec(self, matrix: Spec) -> Spec:
+    def _grid(self, matrix: Spec) -> Spec:
         return Spec(bits_dtype(matrix.dtype), tuple(map(ceil_div, matrix.shape, self.block)))
+
+    def grids(self, payloads: Mapping[str, torch.Tensor], matrix: Spec) -> list[torch.Tensor]:
+        """The scale, and the zero point if there is one."""
+        count, shape = 1 + self.has_zero_point, self._grid(matrix).shape
+        if SCALES not in payloads:
+            return [payloads[part].view(matrix.dtype) for part in _VERSION1_PARTS[:count]]
+        values = payloads[SCALES].view(matrix.dtype)[: count * shape[0] * shape[1]]
+        return list(values.view(count, *shape).unbind())
 
     def apply(
         self, codes: torch.Tensor, payloads: Mapping[str, torch.Tensor], dtype: torch.dtype
     ) -> torch.Tensor:
-        weights = codes.to(dtype)
+        weights, grids = codes.to(dtype), self.grids(payloads, Spec(dtype, tuple(codes.shape)))
         if self.has_zero_point:
-            weights -= self._spread(payloads["zero_point"].view(dtype), codes.shape)
-        return weights.mul_(self._spread(payloads["scale"].view(dtype), codes.shape))
+            weights -= self._spread(grids[1], codes.shape)
+        return weights.mul_(self._spread(grids[0], codes.shape))
 
     def _spread(self, grid: torch.Tensor, shape: torch.Size) -> torch.Tensor:
         for axis, (step, size) in enumerate(zip(self.block, shape, strict=True)):
             if 1 < step < size:  # Otherwise it broadcasts.
                 grid = grid.repeat_interleave(step, axis).narrow(axis, 0, size)
         return grid
+
+
+def pack_grids(grids: Sequence[torch.Tensor]) -> torch.Tensor:
+    """The payload `scales`."""
+    data = torch.stack([*grids]).flatten().view(torch.uint8)
+    return torch.nn.functional.pad(data, (0, -len(data) % 4)).view(torch.int32)
 
 
 class Quantized(NamedTuple):

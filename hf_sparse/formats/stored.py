@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import torch
 
-from hf_sparse.bits.views import matrix_shape
+from hf_sparse.bits.views import Spec, matrix_shape
 from hf_sparse.errors import CheckpointError
-from hf_sparse.formats.base import Spec
+from hf_sparse.formats.layout import Layout
 from hf_sparse.formats.scaling import Scaling
-from hf_sparse.formats.table import LAYOUTS
+from hf_sparse.formats.table import CURRENT, LAYOUTS
 from hf_sparse.formats.tensor import CompressedTensor
 
 
@@ -19,37 +19,51 @@ class Stored(NamedTuple):
     format: str
     matrix: Spec
     scaling: Scaling | None = None
+    version: int = 1  # Of the format's layout. A pickle from before there were others has none.
 
     @classmethod
     def describing(cls, tensor: CompressedTensor) -> "Stored":
-        return cls(tensor.format, Spec(tensor.dtype, tuple(tensor.shape)), tensor.scaling)
+        matrix = Spec(tensor.dtype, tuple(tensor.shape))
+        return cls(tensor.format, matrix, tensor.scaling, tensor.version)
+
+    @property
+    def layout(self) -> Layout:
+        return LAYOUTS[self.format, self.version]
+
+    @property
+    def is_current(self) -> bool:
+        return self.version == CURRENT[self.format].version
 
     @property
     def parts(self) -> tuple[str, ...]:
-        return LAYOUTS[self.format].parts + (self.scaling.parts if self.scaling else ())
+        return (*self.layout.parts, *self._scaling_specs)
+
+    @property
+    def _scaling_specs(self) -> dict[str, Spec]:
+        return self.scaling.expected_specs(self.matrix, self.version) if self.scaling else {}
 
     @property
     def _flat(self) -> Spec:
-        return Spec(self.matrix.dtype, matrix_shape(self.matrix.shape))
+        """What the layout itself holds."""
+        dtype = self.scaling.codes if self.scaling else self.matrix.dtype
+        return Spec(dtype, matrix_shape(self.matrix.shape))
 
     def check(self, found: Mapping[str, Spec]) -> None:
         """Raises CheckpointError unless these are the dtypes and shapes of its parts."""
-        if self.scaling is None:
-            return LAYOUTS[self.format].check_stored(self._flat, found)
-        LAYOUTS[self.format].check_stored(Spec(self.scaling.codes, self.matrix.shape), found)
-        expected = self.scaling.expected_spec(self.matrix)
-        for part in self.scaling.parts:
+        self.layout.check_stored(self._flat, found)
+        for part, expected in self._scaling_specs.items():
             if found.get(part) != expected:
                 told = found.get(part, "missing")
                 raise CheckpointError(f"its {part} is {told}, where {expected} belongs")
 
     def check_structure(self, payloads: Mapping[str, torch.Tensor]) -> None:
         """After `check`, and before any kernel: raises CheckpointError if one could go astray."""
-        format = LAYOUTS[self.format]
-        own = [payloads[part].cpu().contiguous() for part in format.parts]
-        if self.matrix.nbytes and (fault := format.find_fault(own, self._flat)):
+        own = [payloads[part].cpu().contiguous() for part in self.layout.parts]
+        if self.matrix.nbytes and (fault := self.layout.find_fault(own, self._flat)):
             raise CheckpointError(fault)
 
     def holding(self, payloads: dict[str, torch.Tensor]) -> CompressedTensor:
         dtype, shape = self.matrix
-        return CompressedTensor(self.format, torch.Size(shape), dtype, payloads, self.scaling)
+        return CompressedTensor(
+            self.format, torch.Size(shape), dtype, payloads, self.scaling, self.version
+        )

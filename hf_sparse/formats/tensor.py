@@ -4,12 +4,11 @@ import dataclasses
 
 import torch
 
-from hf_sparse.bits.views import as_bits, count_nonzero, matrix_shape
+from hf_sparse.bits.views import Spec, count_nonzero, matrix_shape
 from hf_sparse.errors import FormatError
 from hf_sparse.formats import ops
-from hf_sparse.formats.base import Spec
-from hf_sparse.formats.scaling import Quantized, Scaling
-from hf_sparse.formats.table import AUTO, DENSE, FORMATS, LAYOUTS, PLAIN, check_format_name
+from hf_sparse.formats.scaling import SCALES, Quantized, Scaling, pack_grids
+from hf_sparse.formats.table import AUTO, CURRENT, DENSE, FORMATS, LAYOUTS, PLAIN, check_format_name
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -21,6 +20,7 @@ class CompressedTensor:
     dtype: torch.dtype
     payloads: dict[str, torch.Tensor] = dataclasses.field(repr=False)
     scaling: Scaling | None = None
+    version: int = 1  # Of the format's layout. A pickle from before there were others has none.
 
     @property
     def nbytes(self) -> int:
@@ -43,7 +43,7 @@ class CompressedTensor:
         if self.format == DENSE:
             return self.payloads["values"].clone()
         dtype = self.dtype if self.scaling is None else self.scaling.codes
-        decoded = ops.decode(self.ordered_payloads(), self.format, self.shape, dtype)
+        decoded = ops.decode(self.ordered_payloads(), self.format, self.version, self.shape, dtype)
         if self.scaling is None:
             return decoded
         return self.scaling.apply(decoded, self.payloads, self.dtype)
@@ -52,18 +52,35 @@ class CompressedTensor:
         """`decompress()[index]`, decoding nothing else. An entry out of range is left unwritten."""
         if self.scaling is not None or self.format == DENSE:
             raise ValueError("Only a format without scales decodes by rows. Use decompress().")
-        return ops.select(self.ordered_payloads(), self.format, self.shape, self.dtype, index)
+        payloads = self.ordered_payloads()
+        return ops.select(payloads, self.format, self.version, self.shape, self.dtype, index)
 
     def unscaled(self) -> "CompressedTensor":
         """What the format itself holds: the 8-bit codes, if there is a scale."""
         if self.scaling is None:
             return self
-        payloads = {part: self.payloads[part] for part in LAYOUTS[self.format].parts}
-        return CompressedTensor(self.format, self.shape, self.scaling.codes, payloads)
+        payloads = {part: self.payloads[part] for part in LAYOUTS[self.format, self.version].parts}
+        return dataclasses.replace(self, dtype=self.scaling.codes, payloads=payloads, scaling=None)
+
+    @property
+    def is_current(self) -> bool:
+        """Whether it is in the layout that is written today, the only one with fast kernels."""
+        return self.format == DENSE or self.version == CURRENT[self.format].version
+
+    def upgraded(self) -> "CompressedTensor":
+        """The same weight in the same format, in that format's current layout."""
+        if self.is_current:
+            return self
+        values = self.unscaled().decompress()
+        stored = encode_as(values.view(matrix_shape(self.shape)), self.format, self.shape)
+        if self.scaling is None:
+            return stored
+        grids = self.scaling.grids(self.payloads, Spec(self.dtype, tuple(self.shape)))
+        return _with_scaling(stored, self.scaling, grids)
 
     def ordered_payloads(self) -> list[torch.Tensor]:
         """In the order that the format's kernels take them."""
-        return [self.payloads[part] for part in LAYOUTS[self.format].parts]
+        return [self.payloads[part] for part in LAYOUTS[self.format, self.version].parts]
 
 
 def compress(tensor: torch.Tensor, format: str = AUTO) -> CompressedTensor:
@@ -80,7 +97,11 @@ def compress(tensor: torch.Tensor, format: str = AUTO) -> CompressedTensor:
 
 
 def try_compress(tensor: torch.Tensor, format: str, fused: bool = False) -> CompressedTensor | None:
-    """As `compress`, but None in place of a dense copy. `fused` limits what "auto" considers."""
+    """As `compress`, but None in place of a dense copy.
+
+    With `fused`, "auto" considers only formats with a fused kernel on every device, so that it
+    gives the same bytes on each.
+    """
     check_format_name(format)
     if not isinstance(tensor, torch.Tensor):
         raise TypeError(f"compress takes a torch.Tensor, not {type(tensor).__name__}.")
@@ -109,10 +130,14 @@ def compress_quantized(weight: Quantized, format: str) -> CompressedTensor:
     codes, scale, zero_point, block = weight
     stored = try_compress(codes, format) or encode_as(codes.contiguous(), PLAIN, codes.shape)
     scaling = Scaling(codes.dtype, block, zero_point is not None)
-    grids = (grid for grid in (scale, zero_point) if grid is not None)
-    own = (as_bits(grid).clone(memory_format=torch.contiguous_format) for grid in grids)
-    payloads = stored.payloads | dict(zip(scaling.parts, own, strict=True))
-    return CompressedTensor(stored.format, codes.shape, scale.dtype, payloads, scaling)
+    return _with_scaling(stored, scaling, [g for g in (scale, zero_point) if g is not None])
+
+
+def _with_scaling(
+    codes: CompressedTensor, scaling: Scaling, grids: list[torch.Tensor]
+) -> CompressedTensor:
+    payloads = codes.payloads | {SCALES: pack_grids(grids)}
+    return dataclasses.replace(codes, dtype=grids[0].dtype, payloads=payloads, scaling=scaling)
 
 
 def _least_sizes(matrix: torch.Tensor, fused: bool) -> list[tuple[int, str]]:
@@ -124,12 +149,12 @@ def _least_sizes(matrix: torch.Tensor, fused: bool) -> list[tuple[int, str]]:
             format.check_layout(spec)
         except FormatError:
             continue
-        if (format.fused_dtypes or not fused) and format.is_worth_trying(spec, nonzeros):
+        if (format.fuses_on_gpu or not fused) and format.is_worth_trying(spec, nonzeros):
             sizes.append((format.least_nbytes(spec, nonzeros), name))
     return sizes
 
 
 def encode_as(matrix: torch.Tensor, name: str, shape: torch.Size) -> CompressedTensor:
-    format = LAYOUTS[name]
+    format = CURRENT[name]
     payloads = dict(zip(format.parts, format.encode(matrix), strict=True))
-    return CompressedTensor(name, shape, matrix.dtype, payloads)
+    return CompressedTensor(name, shape, matrix.dtype, payloads, version=format.version)

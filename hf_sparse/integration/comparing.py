@@ -6,7 +6,7 @@ import torch
 from tqdm import tqdm
 
 from hf_sparse.bits.views import as_bits, holds_exactly, is_nonzero, matrix_shape, row_chunks
-from hf_sparse.formats import LAYOUTS
+from hf_sparse.formats import CURRENT
 from hf_sparse.integration.checkpoint import Checkpoint
 from hf_sparse.integration.reverting import saved_tensors
 from hf_sparse.integration.tying import tied_groups
@@ -46,7 +46,7 @@ def differences(
             yield name, f"dtype {found.spec.dtype}, not {expected.spec.dtype}"
         elif not is_among(name, refitted):
             keeps_sign = not isinstance(copy.foreign, Settings) and (
-                found.format not in LAYOUTS or LAYOUTS[found.format].keeps_negative_zero
+                found.format not in CURRENT or CURRENT[found.format].keeps_negative_zero
             )
             if count := _count_different(found, expected, keeps_sign, is_among(name, zeroed)):
                 yield name, f"{count} of {torch.Size(found.spec.shape).numel()} values differ"

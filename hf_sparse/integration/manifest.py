@@ -40,7 +40,7 @@ def manifest_to_json(manifest: Manifest) -> dict[str, Any]:
 
 def manifest_from_json(saved: Any) -> Manifest:
     try:
-        _check_version("The manifest", saved["version"], VERSION)
+        _check_version("The manifest", saved["version"], [VERSION])
         limits.check_limit("Weights in config.json", len(saved["weights"]), limits.TENSORS)
         return {name: _entry_from_json(name, entry) for name, entry in saved["weights"].items()}
     except (AttributeError, KeyError, TypeError) as error:
@@ -55,7 +55,7 @@ def entry_to_json(entry: Stored | Dense) -> dict[str, Any]:
         return {"format": DENSE, "reason": entry.reason}
     saved = {
         "format": entry.format,
-        "version": LAYOUTS[entry.format].version,
+        "version": entry.version,
         "dtype": dtype_name(entry.matrix.dtype),
         "shape": list(entry.matrix.shape),
     }
@@ -70,11 +70,12 @@ def _entry_from_json(name: str, saved: Any) -> Stored | Dense:
     format = saved["format"]
     if format == DENSE:
         return Dense(str(saved["reason"]))
-    if format not in LAYOUTS:
+    if not (versions := sorted(version for own, version in LAYOUTS if own == format)):
         raise CheckpointError(
             f"{name} has the unknown format {format!r} in config.json. Upgrade hf_sparse."
         )
-    _check_version(f"The {format} layout of {name}", saved["version"], LAYOUTS[format].version)
+    version = saved["version"]
+    _check_version(f"The {format} layout of {name}", version, versions)
     if unknown := sorted({*saved, *saved.get("scaling", ())} - _KEYS):
         raise CheckpointError(
             f"{name} has the unknown key {unknown[0]!r} in config.json. Upgrade hf_sparse, or "
@@ -88,7 +89,7 @@ def _entry_from_json(name: str, saved: Any) -> Stored | Dense:
     weights = math.prod(max(1, size) for size in shape)
     limits.check_limit(f"Weights in {name} of config.json", weights, limits.WEIGHTS_IN_A_TENSOR)
     if "scaling" not in saved:
-        return Stored(format, Spec(dtype, shape))
+        return Stored(format, Spec(dtype, shape), None, version)
     codes, block = getattr(torch, saved["scaling"]["codes"]), tuple(saved["scaling"]["block"])
     is_block = (
         [type(size) for size in block] == [int, int] and min(block) > 0 and max(block) <= weights
@@ -96,12 +97,12 @@ def _entry_from_json(name: str, saved: Any) -> Stored | Dense:
     if codes not in CODE_DTYPES or dtype not in SCALE_DTYPES or not is_block or len(shape) != 2:
         raise TypeError(f"{name} has no proper scaling")
     scaling = Scaling(codes, block, bool(saved["scaling"]["zero_point"]))
-    return Stored(format, Spec(dtype, shape), scaling)
+    return Stored(format, Spec(dtype, shape), scaling, version)
 
 
-def _check_version(subject: str, found: Any, known: int) -> None:
-    if found != known:
+def _check_version(subject: str, found: Any, known: list[int]) -> None:
+    if type(found) is not int or found not in known:
         raise CheckpointError(
             f"{subject} in config.json has version {found!r}, and this hf_sparse "
-            f"reads version {known}. Upgrade hf_sparse."
+            f"reads version {' or '.join(map(str, known))}. Upgrade hf_sparse."
         )

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from hf_sparse.errors import FormatError
-from hf_sparse.formats import AUTO, try_compress
+from hf_sparse.formats import AUTO, try_compress, upgrade
 from hf_sparse.integration.found import Found
 from hf_sparse.integration.notes import note_dense
 from hf_sparse.integration.reloading import planned_dtype
@@ -68,7 +68,10 @@ class Reslicing:
             done.update(group)
             own = [slots[key] for key in group]
             empty: Any = own[0].weight
-            dtype, stored = planned_dtype(model, name, empty.dtype), found.read().to(device)
+            dtype, stored = planned_dtype(model, name, empty.dtype), found.read()
+            if not stored.is_current and not any(map(is_sharded, own)):
+                stored = upgrade(stored)
+            stored = stored.to(device)
             if any(map(is_sharded, own)):
                 whole = to_dense(stored.decompress(), stored.dtype, own[0].is_transposed)
                 piece: Any = DtensorShardOperation(empty).shard_tensor(whole)

@@ -17,7 +17,7 @@ from hf_sparse.integration.compressing import CompressWeights
 from hf_sparse.integration.config import QUANT_METHOD, SparseConfig
 from hf_sparse.integration.files import open_dense, open_shards
 from hf_sparse.integration.fitting import check_fit
-from hf_sparse.integration.found import check_structures
+from hf_sparse.integration.found import Found, check_structures
 from hf_sparse.integration.mismatches import check_shape
 from hf_sparse.integration.names import model_names, without_converters
 from hf_sparse.integration.nesting import compressed_parts, contents_of
@@ -34,6 +34,7 @@ from hf_sparse.integration.saving import (
     guard_when_nested,
 )
 from hf_sparse.integration.tying import differing_ties, restore_weights, submodels, untie
+from hf_sparse.integration.upgrading import upgrade_weights
 from hf_sparse.integration.uploading import add_card_on_push
 from hf_sparse.nn.functional import FUSED
 from hf_sparse.nn.slots import compressed_slots, weight_slots
@@ -48,6 +49,7 @@ class _Loading:
     expected: dict[str, Spec]
     op: CompressWeights | None = None
     reslicing: Reslicing | None = None
+    found: dict[str, Found] = dataclasses.field(default_factory=dict)
     is_prepared: bool = False
 
 
@@ -99,7 +101,7 @@ class SparseQuantizer(HfQuantizer):
         stored = open_shards(loading.files, loading.model.name_or_path)
         contents = contents_of(loading.model.config, manifest, stored)
         manifest = contents.manifest
-        found = find_weights(loading.model, manifest, stored, weight_conversions)
+        found = loading.found = find_weights(loading.model, manifest, stored, weight_conversions)
         # These read the files themselves, so offloaded weights are covered.
         if contents.has_checksums and self.quantization_config._verifies:
             verify(stored, manifest)
@@ -149,6 +151,7 @@ class SparseQuantizer(HfQuantizer):
             loading.op.finish(model)
         if loading.reslicing is not None:
             loading.reslicing.finish(model, self.quantization_config.matmul)
+        upgrade_weights(model, loading.found)
         self._settle_dense_tensors(model, loading.expected)
 
         modules = dict.fromkeys(slot.module for slot in compressed_slots(model).values())

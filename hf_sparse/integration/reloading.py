@@ -10,7 +10,7 @@ from transformers.core_model_loading import (
 )
 
 from hf_sparse.errors import REMEDY, CheckpointError
-from hf_sparse.formats import LAYOUTS, SCALING_PARTS, Stored
+from hf_sparse.formats import PARTS, Stored
 from hf_sparse.integration.checksums import TABLE
 from hf_sparse.integration.found import Found
 from hf_sparse.integration.manifest import Dense, Manifest
@@ -23,8 +23,6 @@ from hf_sparse.interop.tensors import Tensors
 from hf_sparse.nn.module import payload_name
 from hf_sparse.nn.slots import weight_slots
 
-_PARTS = sorted({*SCALING_PARTS, *(part for format in LAYOUTS.values() for part in format.parts)})
-
 
 def find_weights(
     model: Any, manifest: Manifest, stored: Tensors, conversions: list[Any]
@@ -32,13 +30,13 @@ def find_weights(
     """By the model's names. Tied weights get the same payloads."""
     slots = weight_slots(model)
     own = model.state_dict()
-    possible = {payload_name(name, part) for name in slots for part in _PARTS}
+    possible = {payload_name(name, part) for name in slots for part in PARTS}
     known = {*own, *possible}
     in_model = model_names(model, [*stored, *manifest], conversions, known)
     in_files = {in_model[key]: key for key in stored}
     # Tied weights are saved once, so two that each have their own data are not tied.
     held = {name for name, key in in_files.items() if not isinstance(manifest.get(key), Stored)}
-    held |= {n for n in slots if any(payload_name(n, part) in in_files for part in _PARTS)}
+    held |= {n for n in slots if any(payload_name(n, part) in in_files for part in PARTS)}
     untie(model, [a for a, b in model.all_tied_weights_keys.items() if {a, b} <= held])
 
     groups = tied_groups(model)

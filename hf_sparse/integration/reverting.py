@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from transformers.core_model_loading import revert_weight_conversion
 
-from hf_sparse.formats import LAYOUTS, Spec
+from hf_sparse.formats import CURRENT, Spec
 from hf_sparse.integration.names import block_of
 from hf_sparse.integration.outline import Outline
 from hf_sparse.interop.tensors import Lazy, Tensors
@@ -35,7 +35,7 @@ def as_originally_saved(
             n: torch.empty(t.spec.shape, dtype=t.spec.dtype, device="meta") for n, t in own.items()
         }
         formats = [lazy.format for lazy in own.values() if lazy.format]
-        format = min(formats, key=lambda name: LAYOUTS[name].keeps_negative_zero, default=None)
+        format = min(formats, key=lambda name: CURRENT[name].keeps_negative_zero, default=None)
         for key, tensor in revert_weight_conversion(outline.model, empty).items():
             spec = Spec(tensor.dtype, tuple(tensor.shape))
             tensors[key] = Lazy(spec, functools.partial(read, block, key), format=format)

@@ -59,13 +59,18 @@ def tie_payloads(model: Any) -> None:
         _rename_ties(part, {name: _payload_names(name, slot) for name, slot in slots})
 
 
-def restore_weights(model: Any) -> None:
-    """Makes the compressed weights dense again, and tied ones one parameter."""
+def untie_payloads(model: Any) -> None:
+    """Undoes `tie_payloads`: the ties go by the weights' own names again."""
     for part in submodels(model):
         own = compressed_slots(part).items()
         _rename_ties(
             part, {key: [name] for name, slot in own for key in _payload_names(name, slot)}
         )
+
+
+def restore_weights(model: Any) -> None:
+    """Makes the compressed weights dense again, and tied ones one parameter."""
+    untie_payloads(model)
     # Found first, because a payload that has been freed may leave its id to another.
     identities = {slot: _identity(slot) for slot in compressed_slots(model).values()}
     restored: dict[int, nn.Parameter] = {}

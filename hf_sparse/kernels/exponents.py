@@ -1,66 +1,79 @@
-"""What the formats that code a bf16's exponent share: raw bytes, and escapes for rare exponents.
+"""What the formats that code a bf16's exponent share: raw bits, and escapes for rare exponents.
 
-Swapping bits 15 and 7 of a bf16 splits it into two whole bytes:
+Swapping the top bits of a bf16's two bytes splits it into a symbol, which is coded, and raw bits,
+which are stored as they are:
 
-    bf16      s e7 e6 e5 e4 e3 e2 e1 | e0 m6 m5 m4 m3 m2 m1 m0
-    swapped  e0 e7 e6 e5 e4 e3 e2 e1 |  s m6 m5 m4 m3 m2 m1 m0
-             symbol: coded             raw: stored as it is
+    bf16          s e7 e6 e5 e4 e3 e2 e1 | e0 m6 m5 m4 m3 m2 m1 m0
+    8 raw bits   e0 e7 e6 e5 e4 e3 e2 e1 |  s m6 m5 m4 m3 m2 m1 m0      one bit is swapped
+    7 raw bits   e0 m6 e6 e5 e4 e3 e2 e1 |  s __ m5 m4 m3 m2 m1 m0      two are, and e7 must be 0
+                 symbol                     raw
 
-A weight whose symbol has no code is stored as +0.0 and listed as an escape. A decoder writes
-escapes over its output; a product adds their terms, and the zeros in their places add nothing.
+A weight whose symbol has no code, or whose e7 cannot be stored, is stored as +0.0 and listed as an
+escape. A decoder writes escapes over its output. A product may add their terms instead, since the
+zeros in their places add nothing.
 
-    raw            int32 [rows, 2 * ceil(cols / 8)]  row-major, little-endian, padded with zeros
-    escapes        int64 [count + 1]   row-major position << 16 | bits, ascending, then END
-    escape_starts  int64 [chunks + 1]  the number of escapes before each 16384 weights
+    raw            int32 [rows, words]  the raw bits of a row, first weight lowest, with no gaps
+    escape_starts  int64 [chunks + 1]   the number of escapes before each 16384 weights
+    tail           int64                begins with each escape's row-major position << 16 | its
+                                        bits, ascending, and then END
+
+Rows are padded to a multiple of 16 weights, whose raw bits are zeros. An escape's position leaves
+the padding out.
 """
 
 import numpy as np
 import torch
 
-from hf_sparse.bits.views import ceil_div
+from hf_sparse.bits.views import Spec, ceil_div, round_up
 
+GROUP = 16
 CHUNK = 16384
 END = (1 << 63) - 1
 ESCAPE_BITS = 64
 
-_EXPONENTS = np.arange(256)
-SYMBOL_OF_EXPONENT = (_EXPONENTS & 1) << 7 | _EXPONENTS >> 1
+SWAPPED_BITS = {8: 0x80, 7: 0xC0}  # By the number of raw bits.
+
+# A weight's class is its bits 14 to 6: the exponent and m6. That decides its symbol.
+CLASSES = 512
+_CLASS_BITS = np.arange(CLASSES) << 6
 
 
-def raw_shape(rows: int, cols: int) -> tuple[int, int]:
-    return rows, 2 * ceil_div(cols, 8)
+def raw_spec(rows: int, cols: int, raw_bits: int = 8) -> Spec:
+    return Spec(torch.int32, (rows, round_up(cols, GROUP) * raw_bits // 32))
 
 
-def count_symbols(matrix: torch.Tensor) -> np.ndarray:
-    return (
-        _split(matrix.view(torch.int16).long())[0].flatten().bincount(minlength=256).cpu().numpy()
-    )
+def escape_starts_spec(rows: int, cols: int) -> Spec:
+    return Spec(torch.int64, (ceil_div(rows * cols, CHUNK) + 1,))
 
 
-def take_apart(matrix: torch.Tensor, coded: np.ndarray) -> tuple[torch.Tensor, ...]:
-    """The symbols, `raw`, `escapes` and `escape_starts`, given which symbols have a code."""
-    bits = matrix.view(torch.int16).long() & 0xFFFF
-    kept = torch.from_numpy(coded).to(matrix.device)[_split(bits)[0]]
-    positions = (~kept).flatten().nonzero().flatten()
-    escapes = torch.cat([positions << 16 | bits.flatten()[positions], bits.new_tensor([END])])
-    chunks = torch.arange(ceil_div(matrix.numel(), CHUNK) + 1, device=matrix.device)
-    symbols, raw_bytes = _split(bits * kept)
-    raw = torch.nn.functional.pad(raw_bytes.to(torch.uint8), (0, -matrix.shape[1] % 8))
-    raw = raw.flatten().view(torch.int32).view(len(matrix), -1)
-    return symbols, raw, escapes, torch.searchsorted(positions, chunks * CHUNK)
+def symbol_of_class(raw_bits: int) -> np.ndarray:
+    """A class that so few raw bits cannot hold gets 256."""
+    swapped = SWAPPED_BITS[raw_bits]
+    symbols = _CLASS_BITS >> 8 & ~swapped | _CLASS_BITS & swapped
+    return np.where(_CLASS_BITS >> 8 & swapped, 256, symbols)
 
 
-def put_together(
-    symbols: torch.Tensor, raw: torch.Tensor, escapes: torch.Tensor, out: torch.Tensor
-) -> None:
-    """`symbols` may be wider than `out`."""
-    rows, cols = out.shape
-    raw_bytes = raw.flatten().view(torch.uint8).view(rows, -1)
-    high, low = _split(symbols[:, :cols].int() << 8 | raw_bytes[:, :cols])
-    bits = out.view(torch.int16).copy_(high << 8 | low)
-    bits.view(-1)[escapes[:-1] >> 16] = escapes[:-1].to(torch.int16)
+def count_symbols(classes: np.ndarray, raw_bits: int) -> np.ndarray:
+    """From a histogram of classes, one of the 256 symbols."""
+    counts = np.zeros(257, np.int64)
+    np.add.at(counts, symbol_of_class(raw_bits), classes)
+    return counts[:256]
 
 
-def _split(bits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """The high and low byte with their top bits swapped, which is its own inverse."""
-    return bits >> 8 & 0x7F | bits & 0x80, bits >> 8 & 0x80 | bits & 0x7F
+def coded_classes(symbols: np.ndarray, raw_bits: int) -> np.ndarray:
+    """Which classes do not escape, if these symbols have a code."""
+    has_code = np.zeros(257, bool)
+    has_code[symbols] = True
+    return has_code[symbol_of_class(raw_bits)]
+
+
+def find_fault(tail: torch.Tensor, escape_starts: torch.Tensor, weights: int) -> str | None:
+    starts = escape_starts.numpy()
+    if not 0 <= starts[-1] < len(tail) or tail[starts[-1]] != END:
+        return "its escapes do not end where its escape_starts say"
+    positions = tail.numpy()[: starts[-1]] >> 16
+    if (np.diff(np.concatenate([[-1], positions, [weights]])) <= 0).any():
+        return "its escapes are out of order, or outside the matrix"
+    if (starts != np.searchsorted(positions, np.arange(len(starts)) * CHUNK)).any():
+        return "its escape_starts disagree with its escapes"
+    return None

@@ -3,6 +3,7 @@
 import torch
 from torch import nn
 
+from hf_sparse.nn.functional import LOOKUP
 from hf_sparse.nn.module import CompressedModule, to_dense, weight_property
 
 
@@ -19,6 +20,9 @@ class CompressedEmbedding(CompressedModule, nn.Embedding):
         _check_range(input, table.shape[0])
         rows = to_dense(table.select(input.reshape(-1)), self.compute_dtype)
         return rows.view(*input.shape, table.shape[1]).detach()  # Callers add to it in place.
+
+    def route(self, name: str) -> str:
+        return LOOKUP
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, format={self._held['weight'].format}"

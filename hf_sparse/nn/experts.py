@@ -14,8 +14,10 @@ from torch.utils.checkpoint import checkpoint
 from transformers.integrations import moe
 
 from hf_sparse.formats import CompressedTensor
-from hf_sparse.nn.functional import FUSED
+from hf_sparse.formats.ops import is_unobserved
+from hf_sparse.nn.functional import DECODE, FUSED, IN_KERNEL
 from hf_sparse.nn.module import CompressedModule, to_dense, weight_property
+from hf_sparse.nn.undecoded import Experts, Undecoded
 
 _WEIGHTS = ("gate_up_proj", "up_proj", "down_proj")
 
@@ -52,13 +54,14 @@ class CompressedExperts(CompressedModule):
         dense = {n: p for n, p in self._parameters.items() if p is not None and n not in held}
         if torch.is_grad_enabled() and any(t.requires_grad for t in (*args, *dense.values())):
             # Decoding again in the backward pass, so that no dense weight is kept for it.
-            return checkpoint(self._run, stored, dense, *args, use_reentrant=False)
-        return self._run(stored, dense, *args)
+            return checkpoint(self._run, stored, dense, False, *args, use_reentrant=False)
+        return self._run(stored, dense, is_unobserved(args[0]), *args)
 
     def _run(
         self,
         stored: dict[str, CompressedTensor],
         dense: Mapping[str, torch.Tensor],
+        may_skip_decoding: bool,
         hidden: torch.Tensor,
         chosen: torch.Tensor,
         *rest: Any,
@@ -77,10 +80,13 @@ class CompressedExperts(CompressedModule):
 
         wanted = torch.where(is_used[numbers] > 0, numbers, -1)
         replaced: dict[str, Any] = {**dense, "num_experts": len(numbers)}
+        dtype = self.dtype_for(hidden)
         for name, weight in stored.items():
-            replaced[name] = to_dense(
-                weight.select(wanted), self.dtype_for(hidden), self.transposed
-            )
+            if may_skip_decoding and weight.dtype == dtype and self.bound(name)[0].has_kernel:
+                experts = Experts(weight, self.bound(name)[0], self.transposed)
+                replaced[name] = Undecoded(experts, wanted.tolist())
+            else:
+                replaced[name] = to_dense(weight.select(wanted), dtype, self.transposed)
         return forward(_Subset(self, replaced), hidden, chosen, *rest)
 
     def _implementation(self, hidden: torch.Tensor, chosen: torch.Tensor) -> Any:
@@ -88,6 +94,14 @@ class CompressedExperts(CompressedModule):
             best = moe.get_best_experts_implementation(self, hidden, chosen)
             return moe.ALL_EXPERTS_FUNCTIONS[best]
         return self._dense_class.forward
+
+    def route(self, name: str) -> str:
+        """Found by running one token, since only the model's implementation knows its ops."""
+        weight, top = self.stored(name), getattr(self.config, "num_experts_per_tok", 1)
+        if not self.bound(name)[0].has_kernel or weight.dtype != self.compute_dtype:
+            return DECODE
+        stored = {own: self.stored(own) for own in self._held}
+        ...
 
     def why_exact(self) -> str | None:
         return "experts have no fused kernel" if self.matmul == FUSED else None

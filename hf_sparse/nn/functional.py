@@ -8,10 +8,16 @@ import torch
 
 from hf_sparse.errors import warn
 from hf_sparse.formats import CompressedTensor
+from hf_sparse.nn.binding import Binding
 from hf_sparse.nn.fused import fused_product, suits_fused, why_not_fused
 
 EXACT = "exact"
 FUSED = "fused"
+
+# The routes that `report` names, besides FUSED.
+IN_KERNEL = "in-kernel"
+DECODE = "decode"
+LOOKUP = "lookup"
 
 # From the input and the bias to the output.
 Product = Callable[[torch.Tensor, torch.Tensor | None], torch.Tensor]
@@ -34,28 +40,38 @@ def linear(
         raise TypeError(f"linear takes what compress() returns, not {type(compressed).__name__}.")
     if len(compressed.shape) != 2:
         raise ValueError(f"linear takes an [outputs, inputs] weight, not {list(compressed.shape)}.")
-    product: Product = functools.partial(_exact_product, compressed)
-    if check_matmul(matmul) == FUSED:
-        if reason := why_not_fused(compressed, x.dtype):
-            warn(f"{reason}, so this runs exact.")
-        elif suits_fused(x, compressed, bias):
-            product = functools.partial(fused_product, compressed)
-    return differentiable(product, x, bias, compressed)
+    is_fused = check_matmul(matmul) == FUSED
+    if is_fused and (reason := why_not_fused(compressed, x.dtype)):
+        warn(f"{reason}, so this runs exact.")
+        is_fused = False
+    product = functools.partial(_product, compressed, is_fused)
+    if needs_gradient(x, bias):
+        return differentiable(product, x, bias, compressed)
+    return product(x, bias)
 
 
-def _exact_product(
-    compressed: CompressedTensor, x: torch.Tensor, bias: torch.Tensor | None
+def _product(
+    compressed: CompressedTensor, is_fused: bool, x: torch.Tensor, bias: torch.Tensor | None
 ) -> torch.Tensor:
-    return torch.nn.functional.linear(x, compressed.decompress(), bias)
+    op = torch.nn.functional.linear
+    if not torch.compiler.is_compiling():
+        out = Binding(compressed).multiply([*compressed.payloads.values()], x, bias, op, is_fused)
+        if out is not None:
+            return out
+    if is_fused and suits_fused(x, compressed, bias):
+        return fused_product(compressed, x, bias)
+    return op(x, compressed.decompress(), bias)
+
+
+def needs_gradient(x: torch.Tensor, bias: torch.Tensor | None) -> bool:
+    return torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad))
 
 
 def differentiable(
     product: Product, x: torch.Tensor, bias: torch.Tensor | None, compressed: CompressedTensor
 ) -> torch.Tensor:
     """`product(x, bias)`, with a backward pass for which no dense weight is kept."""
-    if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
-        return _DecodeAgainInBackward.apply(x, bias, product, compressed)
-    return product(x, bias)
+    return _DecodeAgainInBackward.apply(x, bias, product, compressed)
 
 
 class _DecodeAgainInBackward(torch.autograd.Function):

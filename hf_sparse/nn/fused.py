@@ -27,9 +27,17 @@ def why_not_fused(compressed: CompressedTensor, dtype: torch.dtype) -> str | Non
         return (
             f"no fused kernel takes {dtype_name(compressed.dtype)} weights as {dtype_name(dtype)}"
         )
+    if not compressed.is_current:
+        return f"version {compressed.version} of {compressed.format} has no fused kernel"
+    if not FORMATS[compressed.format].fuses_on_gpu and _runs_triton(compressed.device):
+        return f"{compressed.format} has no fused kernel on a GPU"
     if compressed.device.type == "cuda" and _is_before_ampere(compressed.device):
         return "fused kernels need an NVIDIA card of compute capability 8.0 or later"
     return None
+
+
+def _runs_triton(device: torch.device) -> bool:
+    return device.type == "cuda" or (device.type == "cpu" and backend_for(device) == "triton")
 
 
 @torch.compiler.assume_constant_result
@@ -56,7 +64,7 @@ def suits_fused(x: torch.Tensor, compressed: CompressedTensor, bias: torch.Tenso
         and device == compressed.device
         and torch.autograd.forward_ad._current_level < 0  # A kernel would drop the tangent.
         and (bias is None or (bias.shape, bias.dtype, bias.device) == ((rows,), dtype, device))
-        and not (torch._C._is_any_autocast_enabled() and _autocast_dtype(device, dtype) != dtype)
+        and not autocast_changes(device, dtype)
     )
 
 
@@ -64,7 +72,7 @@ def fused_product(
     compressed: CompressedTensor, x: torch.Tensor, bias: torch.Tensor | None
 ) -> torch.Tensor:
     rows, cols = compressed.shape
-    most_rows, has_fast_matmul = _limits(backend_for(x.device), x.dtype)
+    most_rows, has_fast_matmul = limits(backend_for(x.device), x.dtype)
     if x.numel() <= most_rows * cols:
         return ops.multiply(compressed.ordered_payloads(), compressed.format, x, bias, rows)
     if has_fast_matmul:
@@ -72,13 +80,17 @@ def fused_product(
     return _product_in_float32(x, compressed.decompress(), bias)
 
 
-def _autocast_dtype(device: torch.device, otherwise: torch.dtype) -> torch.dtype:
-    enabled = torch.is_autocast_enabled(device.type)
-    return torch.get_autocast_dtype(device.type) if enabled else otherwise
+def autocast_changes(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether autocast would run a product of this dtype in another."""
+    return (
+        torch._C._is_any_autocast_enabled()
+        and torch.is_autocast_enabled(device.type)
+        and torch.get_autocast_dtype(device.type) != dtype
+    )
 
 
 @torch.compiler.assume_constant_result
-def _limits(backend: str, dtype: torch.dtype) -> tuple[int, bool]:
+def limits(backend: str, dtype: torch.dtype) -> tuple[int, bool]:
     """The largest batch for the fused kernel, and whether torch's matmul in `dtype` is fast."""
     if backend == "triton":
         return MOST_ROWS_ON_GPU, True
@@ -91,10 +103,12 @@ def _limits(backend: str, dtype: torch.dtype) -> tuple[int, bool]:
 
 @functools.cache
 def _cpu_multiplies(dtype: torch.dtype) -> bool:
-    """Whether the processor has instructions for it. Without them, float32 is faster."""
+    """Whether torch hands this dtype to oneDNN. Where it does not, float32 is faster."""
+    if not torch.backends.mkldnn.is_available():
+        return False
     if dtype == torch.bfloat16:
-        return torch.cpu._is_avx512_bf16_supported()
-    return torch.cpu._is_amx_fp16_supported()
+        return torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    return torch.ops.mkldnn._is_mkldnn_fp16_supported()
 
 
 def _product_in_float32(

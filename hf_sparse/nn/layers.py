@@ -1,6 +1,5 @@
 """Linear and Conv1D layers that decode their weight in each forward pass."""
 
-import functools
 from typing import Any
 
 import torch
@@ -8,7 +7,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from hf_sparse.formats import CompressedTensor
-from hf_sparse.nn.functional import FUSED, differentiable
+from hf_sparse.nn.functional import DECODE, FUSED, IN_KERNEL, differentiable, needs_gradient
 from hf_sparse.nn.fused import fused_product, suits_fused, why_not_fused
 from hf_sparse.nn.module import CompressedModule, to_dense, transpose, weight_property
 
@@ -32,12 +31,32 @@ class CompressedLayer(CompressedModule):
         return self._held["weight"].format
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        compressed, bias = self.compressed, self.bias
-        is_fused = self.matmul == FUSED and not why_not_fused(compressed, self.compute_dtype)
-        product = (
-            fused_product if is_fused and suits_fused(input, compressed, bias) else self._exact
-        )
-        return differentiable(functools.partial(product, compressed), input, bias, compressed)
+        bias = self.bias
+        if needs_gradient(input, bias):
+            return differentiable(self._product, input, bias, self.compressed)
+        return self._product(input, bias)
+
+    def _product(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        is_fused = self.matmul == FUSED
+        if not torch.compiler.is_compiling() and x.dtype is self.compute_dtype:
+            binding, payloads = self.bound("weight")
+            if (out := binding.multiply(payloads, x, bias, self.dense_op, is_fused)) is not None:
+                return out
+        compressed = self.compressed
+        is_fused = is_fused and not why_not_fused(compressed, self.compute_dtype)
+        if is_fused and suits_fused(x, compressed, bias):
+            return fused_product(compressed, x, bias)
+        return self._exact(compressed, x, bias)
+
+    def route(self, name: str) -> str:
+        if self.matmul == FUSED and not self.why_exact():
+            return FUSED
+        binding, stored = self.bound(name)[0], self.compressed
+        if not binding.has_kernel or self.compute_dtype != stored.dtype:
+            return DECODE
+        token = torch.empty((1, 1, stored.shape[1]), dtype=stored.dtype, device="meta")
+        is_known = binding.exact_product(token, self.bias is not None, self.dense_op)
+        return IN_KERNEL if is_known else DECODE
 
     def _exact(
         self, compressed: CompressedTensor, x: torch.Tensor, bias: torch.Tensor | None

@@ -1,14 +1,17 @@
 """What all modules with compressed weights share."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from hf_sparse.errors import CheckpointError, warn
-from hf_sparse.formats import CompressedTensor, Spec, Stored
+from hf_sparse.formats import PARTS, CompressedTensor, Stored
+from hf_sparse.nn.state import checked_payloads
+from hf_sparse.nn.binding import Binding
 from hf_sparse.nn.weight import ReadOnlyWeight, refuse_write
 
 
@@ -42,12 +45,26 @@ class CompressedModule(nn.Module):
     _dense_class: type[nn.Module]
     _held: dict[str, Stored]
     _payload_names: dict[str, tuple[tuple[str, str], ...]]
+    _bindings: Mapping[str, Binding | None] = MappingProxyType({})
 
     _hf_quantized_needs_local_tp = True  # Tells tensor parallelism to pass plain tensors.
 
     def stored(self, name: str) -> CompressedTensor:
         payloads: Any = {part: self._parameters[key] for part, key in self._payload_names[name]}
         return self._held[name].holding(payloads)
+
+    def bound(self, name: str) -> tuple[Binding, list[Any]]:
+        """The weight's binding, which is made on first use, and its payloads."""
+        parameters, binding = self._parameters, self._bindings.get(name)
+        payloads: list[Any] = [parameters[key] for _, key in self._payload_names[name]]
+        if binding is None or not binding.fits(payloads):
+            binding = Binding(self.stored(name))
+            self._bindings = {**self._bindings, name: binding}
+        return binding, payloads
+
+    def route(self, name: str) -> str:
+        """How the weight is used for one token, as torch is set now."""
+        raise NotImplementedError
 
     def dense_weight(self, name: str) -> torch.Tensor:
         """Decodes on use."""
@@ -82,39 +99,69 @@ class CompressedModule(nn.Module):
         if fn(probe.to(torch.int16)).dtype != torch.int16:
             raise RuntimeError("Module.type() would cast compressed bytes. Use .to(dtype).")
         was_fused = not self.why_exact()
-        self.compute_dtype = fn(probe).dtype
+        self.compute_dtype, self._bindings = fn(probe).dtype, {}
         super()._apply(fn, recurse)
         if was_fused and (reason := self.why_exact()):
             warn(f"{reason}, so layers now run exact.")
         return self
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, metadata: Any, *rest: Any
+    ) -> None:
         """A weight is taken whole or not at all: a mix of two weights' payloads is neither."""
-        for name, names in self._payload_names.items():
-            if getattr(state_dict.get(prefix + name), "ndim", 0) > 1:
-                raise RuntimeError(
-                    f"The state dict has {prefix}{name} dense, but here it is compressed. Call "
-                    "model.dequantize() first."
-                )
-            given = {
-                part: state_dict[prefix + key] for part, key in names if prefix + key in state_dict
-            }
-            if given:
-                self._make_room(name, given, prefix)
-        super()._load_from_state_dict(state_dict, prefix, *rest)
+        # All are checked before any is changed. torch hands each module its own copy of the dict.
+        assigns = metadata.get("assign_to_params_buffers", False)
+        found = {name: self._payloads_in(state_dict, prefix, name, assigns) for name in self._held}
+        for name, payloads in found.items():
+            if payloads:
+                self._make_room(name, payloads, assigns)
+                for key in self._keys_in(state_dict, prefix, name).values():
+                    del state_dict[key]
+                state_dict |= {prefix + payload_name(name, p): t for p, t in payloads.items()}
+        self._bindings = {}
+        super()._load_from_state_dict(state_dict, prefix, metadata, *rest)
 
-    def _make_room(self, name: str, given: dict[str, torch.Tensor], prefix: str) -> None:
+    def _keys_in(self, state_dict: dict[str, Any], prefix: str, name: str) -> dict[str, str]:
+        """The key of each part of this weight that is there, whichever layout it belongs to."""
+        others = {*self._parameters, *self._buffers} - {*dict(self._payload_names[name]).values()}
+        keys = ((part, payload_name(name, part)) for part in PARTS)
+        return {
+            p: prefix + key for p, key in keys if prefix + key in state_dict and key not in others
+        }
+
+    def _payloads_in(
+        self, state_dict: dict[str, Any], prefix: str, name: str, assigns: bool
+    ) -> dict[str, Any]:
+        """This weight's payloads in the current layout, or nothing if the state dict has none."""
+        if getattr(state_dict.get(prefix + name), "ndim", 0) > 1:
+            raise RuntimeError(
+                f"The state dict has {prefix}{name} dense, but here it is compressed. Call "
+                "model.dequantize() first."
+            )
+        given = {p: state_dict[key] for p, key in self._keys_in(state_dict, prefix, name).items()}
         try:
-            self._held[name].check({p: Spec(t.dtype, tuple(t.shape)) for p, t in given.items()})
-            if not any(tensor.is_meta for tensor in given.values()):
-                self._held[name].check_structure({p: t.detach() for p, t in given.items()})
+            return given and checked_payloads(self.stored(name), given, assigns)
         except CheckpointError as error:
             raise RuntimeError(
                 f"Cannot load {prefix}{name}: {error}. Load a state dict of the same formats."
             ) from None
+
+    def _make_room(self, name: str, given: dict[str, torch.Tensor], assigns: bool) -> None:
         for part, payload in self.stored(name).payloads.items():
-            if payload.shape != given[part].shape:  # Its size depends on the values.
+            if assigns:  # A tied module that the state dict leaves out must keep the old one whole.
+                room = nn.Parameter(torch.empty_like(given[part], device="meta"), False)
+                self._parameters[payload_name(name, part)] = room
+            elif payload.shape != given[part].shape:  # Its size depends on the values.
                 payload.data = payload.new_empty(given[part].shape)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if old := [held for held in state["_held"].values() if not held.is_current]:
+            raise CheckpointError(
+                f"This model was pickled with {old[0].format} version {old[0].version}, and a "
+                "pickle cannot be converted. Open it with the hf_sparse that pickled it, and keep "
+                "it with save_pretrained() or as its state_dict(), which later versions read."
+            )
+        super().__setstate__(state)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         # By its bases, since pickle cannot name a class that was made at run time.

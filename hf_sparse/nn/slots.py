@@ -79,10 +79,24 @@ class Slot(NamedTuple):
         if hasattr(dense, "device_mesh") and isinstance(module, CompressedExperts):
             module.register_parameter(f"{name}_is_sliced", _sign_of_slicing(dense))
         module.transposed, module.matmul, module.compute_dtype = transposed, matmul, compute_dtype
-        module._held[name] = Stored.describing(stored)
+        self._hold(stored)
+
+    def replace(self, stored: CompressedTensor) -> None:
+        """Gives a compressed weight other payloads, which may be of another layout."""
+        for _, key in self.module._payload_names[self.attribute]:
+            del self.module._parameters[key]
+        self._hold(stored)
+
+    def _hold(self, stored: CompressedTensor) -> None:
+        """A payload that is a parameter already stays that one, so that it can be tied."""
+        module, name = self.module, self.attribute
+        module._held[name], module._bindings = Stored.describing(stored), {}
         module._payload_names[name] = tuple((p, payload_name(name, p)) for p in stored.payloads)
         for part, key in module._payload_names[name]:
-            module.register_parameter(key, nn.Parameter(stored.payloads[part], requires_grad=False))
+            payload = stored.payloads[part]
+            if not isinstance(payload, nn.Parameter):
+                payload = nn.Parameter(payload, requires_grad=False)
+            module.register_parameter(key, payload)
 
     def restore(self, weight: nn.Parameter | None = None) -> nn.Parameter:
         """Undoes `compress`. Given a `weight` that is tied to this one, decodes nothing."""

@@ -1,6 +1,4 @@
-"""`bitmask` in numba. No loop branches on the mask, and 16-bit values expand by byte shuffles."""
-
-from collections.abc import Sequence
+"""`bitmask` in numba. No loop branches on the mask, and 16-bit values expand in vectors."""
 
 import numba
 import numpy as np
@@ -9,14 +7,20 @@ import torch
 from hf_sparse.bits.views import as_bits
 from hf_sparse.formats.bitmask.layout import PER_TILE
 from hf_sparse.formats.bitmask.mask import encode_mask
-from hf_sparse.kernels.on_cpu.intrinsics import count_ones, prefetch
-from hf_sparse.kernels.on_cpu.segments import segment_start
+from hf_sparse.kernels.on_cpu.decoders import COLS, RowDecoder, Source, section
+from hf_sparse.kernels.on_cpu.intrinsics import count_ones, load_i32, prefetch
+from hf_sparse.kernels.on_cpu.processor import EXPANDS
+from hf_sparse.kernels.on_cpu.shuffles import load_expanded, shuffle_bytes
 from hf_sparse.kernels.on_cpu.threads import inner_kernel, parallel_kernel
-from hf_sparse.kernels.on_cpu.tiles import TILE_ROWS, Arrays, TileKernels
-from hf_sparse.kernels.on_cpu.vectors import U8X16, concatenate, load, shuffle_bytes, store
-from hf_sparse.kernels.runs import Runs
+from hf_sparse.kernels.on_cpu.vectors import HALVES, U8X16, concatenate, load, store, zeros
+from hf_sparse.kernels.plans import Sections
+from hf_sparse.kernels.segments import SEGMENT
 
 u64 = np.uint64  # Unsigned indices spare numba its check for negative ones.
+
+PLACES = "mask", "offsets", "bases"
+
+_AHEAD = 2048  # How many values ahead to ask for memory.
 
 # For each byte of the mask, the shuffle that spreads eight 16-bit values to their places.
 _FLAGS = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
@@ -36,64 +40,92 @@ def _gather_row(weights: np.ndarray, mask: np.ndarray, values: np.ndarray) -> No
         at += u64(mask[u64(col >> 3)] >> (col & 7) & 1)
 
 
+@inner_kernel
+def _row_start(offsets: np.ndarray, bases: np.ndarray, row: int, cols: int) -> int:
+    """The number of nonzeros before a row. `offsets` is flat."""
+    segment = row * ((cols + SEGMENT - 1) // SEGMENT)
+    return bases[segment // PER_TILE] + (offsets[segment] & 0xFFFF)
+
+
 @parallel_kernel
 def _gather(
-    values: np.ndarray, mask: np.ndarray, offsets: np.ndarray, bases: np.ndarray, matrix: np.ndarray
+    mask: np.ndarray, offsets: np.ndarray, bases: np.ndarray, values: np.ndarray, matrix: np.ndarray
 ) -> None:
     for row in numba.prange(len(matrix)):
-        start = segment_start(offsets, bases, np.int64(row), 0, PER_TILE)
+        start = _row_start(offsets, bases, np.int64(row), matrix.shape[1])
         _gather_row(matrix[row], mask[row], values[start:])
 
 
-def encode(matrix: torch.Tensor) -> tuple[torch.Tensor, ...]:
-    payloads = encode_mask(matrix)
-    _gather(*(payload.numpy() for payload in payloads), as_bits(matrix).numpy())
-    return payloads
+def encode(matrix: torch.Tensor) -> Sections:
+    sections = encode_mask(matrix)
+    mask, offsets, bases, values = (sections[name].numpy() for name in (*PLACES, "values"))
+    _gather(mask, offsets.ravel(), bases, values, as_bits(matrix).numpy())
+    return sections
 
 
 @inner_kernel
-def _decode_tile(
-    payloads: Arrays,
-    cols: int,
-    row: int,
-    col: int,
-    height: int,
-    width: int,
-    out: np.ndarray,
-    stride: int,
+def _spread_natively(flags: int, values: np.ndarray, at: int, out: np.ndarray, place: int) -> None:
+    """Writes 32 weights of 16 bits."""
+    store(out, place, load_expanded(values, at, flags, zeros(HALVES)))
+
+
+@inner_kernel
+def _spread_by_table(flags: int, values: np.ndarray, at: int, out: np.ndarray, place: int) -> None:
+    for half in range(2):
+        low, high = flags >> 16 * half & 0xFF, flags >> 16 * half + 8 & 0xFF
+        middle = at + count_ones(low)
+        kept = concatenate(load(values, at, U8X16), load(values, middle, U8X16))
+        spread = concatenate(load(_SPREADS, 8 * low, U8X16), load(_SPREADS, 8 * high, U8X16))
+        store(out, place + 16 * half, shuffle_bytes(kept, spread))
+        at = middle + count_ones(high)
+
+
+_spread = _spread_natively if EXPANDS else _spread_by_table
+
+
+@inner_kernel
+def _spread_run(mask: np.ndarray, values: np.ndarray, at: int, out: np.ndarray) -> int:
+    """Returns where the next value is."""
+    vectors = len(out) // 32 if values.itemsize == 2 else 0
+    for vector in range(vectors):
+        prefetch(values, at + _AHEAD)
+        prefetch(mask, 4 * vector + _AHEAD // 4)
+        flags = load_i32(mask, 4 * vector) & 0xFFFFFFFF
+        _spread(flags, values, at, out, 32 * vector)
+        at += count_ones(flags)
+    for place in range(32 * vectors, len(out)):
+        present = mask[u64(place >> 3)] >> (place & 7) & 1
+        out[u64(place)] = values[u64(at)] * present
+        at += present
+    return at
+
+
+@inner_kernel
+def values_before(source: Source, places: int, row: int) -> int:
+    """`places` is the number of the first of the sections PLACES."""
+    offsets, bases = section(source, places + 1, np.int16), section(source, places + 2, np.int64)
+    return _row_start(offsets, bases, row, source[0][COLS])
+
+
+@inner_kernel
+def spread_rows(
+    source: Source, places: int, first: int, count: int, values: np.ndarray, out: np.ndarray
 ) -> None:
-    values, mask, offsets, bases = payloads
-    runs = width // 32 if values.itemsize == 2 else 0
-    ahead = TILE_ROWS * len(values) // len(mask)
-    for i in range(height):
-        flags, weights = mask[row + i, col // 8 :], out[i * stride :]
-        at = segment_start(offsets, bases, row + i, col, PER_TILE)
-        for run in range(runs):
-            prefetch(values, at + ahead)
-            prefetch(flags, 4 * run + TILE_ROWS * mask.shape[1])
-            for byte in (4 * run, 4 * run + 2):
-                low, high = flags[u64(byte)], flags[u64(byte + 1)]
-                middle = at + count_ones(low)
-                kept = concatenate(load(values, at, U8X16), load(values, middle, U8X16))
-                spread = concatenate(
-                    load(_SPREADS, 8 * low, U8X16), load(_SPREADS, 8 * high, U8X16)
-                )
-                store(weights, 8 * byte, shuffle_bytes(kept, spread))
-                at = middle + count_ones(high)
-        for place in range(32 * runs, width):
-            present = flags[u64(place >> 3)] >> (place & 7) & 1
-            weights[u64(place)] = values[u64(at)] * present
-            at += present
+    """`values` starts with those of row `first`."""
+    mask, cols, at = section(source, places, np.uint8), source[0][COLS], 0
+    rows = 1 if cols % 8 else count  # Rows without padding make one run.
+    for row in range(0, count, rows):
+        own = mask[(first + row) * ((cols + 7) // 8) :]
+        at = _spread_run(own, values, at, out[row * cols : (row + rows) * cols])
 
 
-_KERNELS = TileKernels(_decode_tile)
+@inner_kernel
+def _decode_rows(
+    source: Source, first: int, count: int, out: np.ndarray, scratch: np.ndarray
+) -> None:
+    values = section(source, len(PLACES), out.dtype)
+    spread_rows(source, 0, first, count, values[values_before(source, 0, first) :], out)
 
 
-def decode(payloads: Sequence[torch.Tensor], out: torch.Tensor, runs: Runs | None = None) -> None:
-    _KERNELS.decode(tuple(map(torch.Tensor.numpy, payloads)), out, runs)
-
-
-def multiply(
-    payloads: Sequence[torch.Tensor], x: torch.Tensor, bias: torch.Tensor | None, rows: int
-) -> torch.Tensor:
-    return _KERNELS.multiply(tuple(map(torch.Tensor.numpy, payloads)), x, bias, rows)
+DECODER = RowDecoder(_decode_rows, (*PLACES, "values"))
+decode = DECODER.decode

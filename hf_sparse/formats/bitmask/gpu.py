@@ -4,9 +4,6 @@ A warp takes one segment of a row at a time, and each thread one byte of its mas
 warp tells a thread where its values start, so a warp's loads stay within about three lines.
 """
 
-from collections.abc import Sequence
-
-import torch
 import triton
 import triton.language as tl
 
@@ -22,7 +19,6 @@ from hf_sparse.kernels.on_gpu.instructions import (
 )
 from hf_sparse.kernels.on_gpu.loads import load_starts, load_tile
 from hf_sparse.kernels.on_gpu.tiles import TileReader
-from hf_sparse.kernels.runs import Runs
 
 __all__ = ["decode", "encode", "multiply"]
 
@@ -31,12 +27,12 @@ PER_TILE = tl.constexpr(layout.PER_TILE)
 
 @triton.jit
 def _open_rows(
-    payloads: tl.tuple, row: tl.tensor, places: tl.tensor, cols: tl.tensor, col: tl.tensor
+    sections: tl.tuple, rows: tl.tensor, row: tl.tensor, places: tl.tensor, cols: tl.tensor, col: tl.tensor, VARIANT: tl.constexpr
 ) -> tl.tuple:
     """The block's first value, and how far after it each row's next value is."""
-    first = load_starts(payloads[2], payloads[3], row, cols, col, PER_TILE)
-    starts = load_starts(payloads[2], payloads[3], (row + places)[:, None], cols, col, PER_TILE)
-    return payloads[0] + first, (starts - first).to(cols.dtype)
+    first = load_starts(sections[2], sections[3], row, cols, col, PER_TILE)
+    starts = load_starts(sections[2], sections[3], (row + places)[:, None], cols, col, PER_TILE)
+    return sections[0] + first, (starts - first).to(cols.dtype)
 
 
 @device_function
@@ -75,7 +71,7 @@ def _counts_before(counts: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _read_tile(
-    payloads: tl.tuple,
+    sections: tl.tuple,
     state: tl.tuple,
     row: tl.tensor,
     places: tl.tensor,
@@ -83,9 +79,10 @@ def _read_tile(
     col: tl.tensor,
     STEP: tl.constexpr,
     EVEN: tl.constexpr,
+    VARIANT: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tuple]:
     values_ptr, starts = state
-    mask = load_tile(payloads[1], tl.cdiv(cols, 8), row, places, col >> 3, STEP // 8, 1, EVEN)
+    mask = load_tile(sections[1], tl.cdiv(cols, 8), row, places, col >> 3, STEP // 8, 1, EVEN)
     flags = mask.to(tl.uint32)
     counts = count_ones(flags).to(tl.int32)
     index = starts + _counts_before(counts)
@@ -104,14 +101,6 @@ def _read_tile(
     return tile, (values_ptr, starts + tl.sum(counts, axis=1, keep_dims=True))
 
 
-READER = TileReader(_open_rows, _read_tile, rows=64, ragged_rows=32, step=256)
-
-
-def decode(payloads: Sequence[torch.Tensor], out: torch.Tensor, runs: Runs | None = None) -> None:
-    READER.decode(tuple(payloads), (), out, runs)
-
-
-def multiply(
-    payloads: Sequence[torch.Tensor], x: torch.Tensor, bias: torch.Tensor | None, rows: int
-) -> torch.Tensor:
-    return READER.multiply(tuple(payloads), (), x, bias, rows)
+_TYPES = {"values": None, "mask": tl.uint8, "offsets": tl.int16, "bases": tl.int64}
+READER = TileReader(_open_rows, _read_tile, _TYPES, rows=64, ragged_rows=32, step=256)
+decode, multiply = READER.decode, READER.multiply

@@ -5,6 +5,7 @@ import torch
 from hf_sparse.bits import segment_packbits
 from hf_sparse.bits.views import bits_dtype, ceil_div, is_nonzero, row_chunks
 from hf_sparse.formats.bitmask.layout import PADDING, PER_TILE
+from hf_sparse.kernels.plans import Sections
 from hf_sparse.kernels.segments import (
     build_index,
     count_ones_by_segment,
@@ -13,8 +14,8 @@ from hf_sparse.kernels.segments import (
 )
 
 
-def encode_mask(matrix: torch.Tensor) -> tuple[torch.Tensor, ...]:
-    """All four payloads, with `values` padded but not yet filled."""
+def encode_mask(matrix: torch.Tensor) -> Sections:
+    """All four sections, with `values` padded but not yet filled."""
     rows, cols = matrix.shape
     mask = matrix.new_empty((rows, ceil_div(cols, 8)), dtype=torch.uint8)
     counts = matrix.new_empty((rows, segments_per_row(cols)), dtype=torch.int64)
@@ -27,4 +28,4 @@ def encode_mask(matrix: torch.Tensor) -> tuple[torch.Tensor, ...]:
     nonzeros = int(counts.sum())
     values = matrix.new_empty(nonzeros + PADDING, dtype=bits_dtype(matrix.dtype))
     values[nonzeros:] = 0
-    return values, mask, offsets, bases
+    return {"mask": mask, "offsets": offsets, "bases": bases, "values": values}

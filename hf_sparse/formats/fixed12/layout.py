@@ -1,43 +1,54 @@
-"""The stored form of `fixed12`.
+"""The stored form of `fixed12`. Its one payload, `data`, has these sections:
 
-codes    int32 [rows, ceil(cols / 8)]  four bits a weight, first weight lowest, padded with zeros
-table    int32 [4]                     the symbol of each code, a byte each, little-endian
-raw, escapes, escape_starts            see kernels/exponents.py
+raw                  see kernels/exponents.py
+codes                int32 [rows, 2 * ceil(cols / 16)]  four bits a weight, first weight lowest,
+                                                        padded with zeros
+table                int32 [4]                          the symbol of each code, a byte each
+escape_starts, tail  see kernels/exponents.py
 
 Code 0 is symbol 0, which zeros and escapes have. The others are the 15 commonest symbols.
 """
 
 import math
-from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
 
-from hf_sparse.bits.views import ceil_div
-from hf_sparse.formats.base import ExponentFormat, Spec
+from hf_sparse.bits.views import Spec, ceil_div
+from hf_sparse.formats.base import ExponentFormat
+from hf_sparse.kernels import exponents
+from hf_sparse.kernels.plans import OPEN, Plan, Sections, Shapes, has_open_length
 
 
-def choose_codes(histogram: np.ndarray) -> tuple[np.ndarray, np.ndarray, torch.Tensor]:
-    """For each symbol, whether it has a code and the code written for it; and the table."""
+def choose_codes(classes: np.ndarray) -> tuple[np.ndarray, np.ndarray, torch.Tensor]:
+    """From a histogram of classes: which of them have a code, each symbol's code, and the table."""
+    histogram = exponents.count_symbols(classes, 8)
     symbols = np.append(0, 1 + np.argsort(-histogram[1:], kind="stable")[:15])
-    coded, codes = np.zeros(256, bool), np.zeros(256, np.uint8)
-    coded[symbols], codes[symbols] = True, np.arange(16)
-    return coded, codes, torch.from_numpy(symbols.astype(np.uint8).view(np.int32))
+    codes = np.zeros(256, np.uint8)
+    codes[symbols] = np.arange(16)
+    table = torch.from_numpy(symbols.astype(np.uint8).view(np.int32))
+    return exponents.coded_classes(symbols, 8), codes, table
 
 
 class Fixed12(ExponentFormat):
     name = "fixed12"
-    version = 1
+    version = 2
     spare_bits = 0.125
-    parts = ("codes", "table", *ExponentFormat.parts)
 
     def least_nbytes(self, matrix: Spec, nonzeros: int) -> int:
         return math.prod(matrix.shape) * 12 // 8
 
-    def expected_specs(self, matrix: Spec, stored: Mapping[str, Spec]) -> Sequence[Spec]:
+    def section_specs(self, matrix: Spec, others: Shapes) -> dict[str, Spec]:
         rows, cols = matrix.shape
-        return (
-            Spec(torch.int32, (rows, ceil_div(cols, 8))),
-            Spec(torch.int32, (4,)),
-            *super().expected_specs(matrix, stored),
-        )
+        return {
+            "raw": exponents.raw_spec(rows, cols),
+            "codes": Spec(torch.int32, (rows, 2 * ceil_div(cols, exponents.GROUP))),
+            "table": Spec(torch.int32, (4,)),
+            "escape_starts": exponents.escape_starts_spec(rows, cols),
+            "tail": Spec(torch.int64, OPEN),
+        }
+
+    def find_section_fault(self, plan: Plan, sections: Sections) -> str | None:
+        if not has_open_length(plan, "tail", int(sections["escape_starts"][-1]) + 1):
+            return "its length does not fit its escapes"
+        return super().find_section_fault(plan, sections)

@@ -5,19 +5,24 @@ from collections.abc import Sequence
 import torch
 
 from hf_sparse.formats.fixed12.layout import choose_codes
-from hf_sparse.kernels.exponents import count_symbols, put_together, take_apart
+from hf_sparse.kernels.plans import Plan, Sections
+from hf_sparse.kernels.reference import (
+    count_classes,
+    pack_fields,
+    put_together,
+    take_apart,
+    unpack_fields,
+)
 
 
-def encode(matrix: torch.Tensor) -> tuple[torch.Tensor, ...]:
-    coded, code_of_symbol, table = choose_codes(count_symbols(matrix))
-    symbols, *shared = take_apart(matrix, coded)
-    nibbles = torch.from_numpy(code_of_symbol).to(matrix.device)[symbols]
-    nibbles = torch.nn.functional.pad(nibbles, (0, -matrix.shape[1] % 8)).flatten()
-    codes = (nibbles[0::2] | nibbles[1::2] << 4).view(torch.int32).view(len(matrix), -1)
-    return codes, table.to(matrix.device), *shared
+def encode(matrix: torch.Tensor) -> Sections:
+    coded, code_of_symbol, table = choose_codes(count_classes(matrix))
+    symbols, shared = take_apart(matrix, coded, 8, 0)
+    codes = pack_fields(torch.from_numpy(code_of_symbol).to(matrix.device)[symbols], 4)
+    return {**shared, "codes": codes.view(torch.int32).view(len(matrix), -1), "table": table}
 
 
-def decode(payloads: Sequence[torch.Tensor], out: torch.Tensor) -> None:
-    codes, table, raw, escapes, _ = payloads
-    nibbles = codes[..., None] >> torch.arange(0, 32, 4, device=out.device) & 0x0F
-    put_together(table.view(torch.uint8)[nibbles.flatten(1).long()], raw, escapes, out)
+def decode(plan: Plan, payloads: Sequence[torch.Tensor], out: torch.Tensor) -> None:
+    sections = plan.views(payloads)
+    symbols = sections["table"].view(torch.uint8)[unpack_fields(sections["codes"], 4).long()]
+    put_together(symbols, sections, 8, out)

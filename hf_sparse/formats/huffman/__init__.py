@@ -1,1 +1,1 @@
-"""bf16 with a Huffman-coded exponent."""
+"""bf16 with an exponent in a Huffman code of radix 4."""

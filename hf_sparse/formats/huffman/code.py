@@ -1,55 +1,70 @@
-"""Builds a length-limited Huffman code from a histogram, and the table that decodes it.
+"""Chooses a tensor's code from its histogram. A digit is two bits.
 
-The table is indexed by the next `limit` bits, and an entry is `symbol << 8 | length`.
+    digits                  symbol
+    0, 1 or 2               the three commonest
+    3, then 0, 1 or 2       the next three
+    3, 3, then two digits   the next sixteen, and any other weight is an escape
+    3, 3, then four digits  or instead any symbol, written out
+
+Symbol 0, which an escape leaves in its place, always has a code.
 """
 
-import math
 from typing import NamedTuple
 
 import numpy as np
-import torch
 
-from hf_sparse.bits.prefix_codes import canonical_code, limited_lengths
-from hf_sparse.kernels.exponents import ESCAPE_BITS
+from hf_sparse.kernels.exponents import ESCAPE_BITS, coded_classes, count_symbols
 
-# Either way a 32-bit window holds four codes. The smaller table spans two cache lines, not four.
-USUAL_LIMIT = 7
-LONGEST_LIMIT = 8
-
-_MOST_SYMBOLS_AT_USUAL_LIMIT = 32
+ONWARD = 3  # The digit that sends a decoder on to the next tier.
+LAST_BITS = (4, 8)  # What a symbol may take in the last tier.
+TABLE_BYTES = 24
 
 
 class Code(NamedTuple):
-    """For each symbol: whether it has a code, and the length and value written for it."""
+    symbols: np.ndarray  # Those that have a code, the commonest first.
+    last_bits: int
+    raw_bits: int
+    total_bits: int  # What the tensor takes in this code, without the index.
 
-    coded: np.ndarray
-    lengths: np.ndarray
-    values: np.ndarray
-    table: np.ndarray
+    @property
+    def coded(self) -> np.ndarray:
+        """Which classes of weights do not escape."""
+        return coded_classes(self.symbols, self.raw_bits)
 
+    @property
+    def table(self) -> np.ndarray:
+        """The symbols of each tier's fields: 4, 4 and 16 bytes. Those of ONWARD are zeros."""
+        table = np.zeros(TABLE_BYTES, np.uint8)
+        table[:3], table[4:7] = self.symbols[:3], self.symbols[3:6]
+        if self.last_bits == 4:
+            table[8:] = self.symbols[6:]
+        return table
 
-def limit_of(table: torch.Tensor | np.ndarray) -> int:
-    return table.shape[0].bit_length() - 1
-
-
-def build_code(histogram: np.ndarray) -> Code:
-    """The code for 256 symbols with these counts, of which at least one is positive."""
-    limit = USUAL_LIMIT
-    if _worth_a_code(histogram, limit).sum() > _MOST_SYMBOLS_AT_USUAL_LIMIT:
-        limit = LONGEST_LIMIT
-    coded = _worth_a_code(histogram, limit)
-    coded[0] = True  # An escape is written as +0.0.
-    counts = histogram * coded
-    counts[0] += histogram.sum() - counts.sum()
-
-    lengths = limited_lengths(counts, limit)
-    values, symbols = canonical_code(lengths, limit)
-    # Resizing repeats a lone symbol, whose code covers only half of the table.
-    table = np.resize(symbols << 8 | lengths[symbols], 1 << limit)
-    written = np.arange(256) * coded
-    return Code(coded, lengths[written], values[written], table.astype(np.int16))
+    @property
+    def last_fields(self) -> np.ndarray:
+        """What the last tier holds for each symbol that reaches it."""
+        fields = np.arange(256, dtype=np.uint8)
+        if self.last_bits == 4:
+            fields[self.symbols[6:]] = np.arange(16)
+        return fields
 
 
-def _worth_a_code(histogram: np.ndarray, limit: int) -> np.ndarray:
-    """Taking one entry of the table costs every weight about 1 / (entries * ln 2) bits."""
-    return histogram * round(ESCAPE_BITS * math.log(2) * (1 << limit)) > histogram.sum()
+def build_code(classes: np.ndarray, raw_widths: tuple[int, ...] = (8,)) -> Code:
+    """The shortest code for a histogram of classes. On a tie the earlier widths win."""
+    codes, weights = [], int(classes.sum())
+    for raw_bits in raw_widths:
+        histogram = count_symbols(classes, raw_bits)
+        codes += [_code(histogram, weights, last_bits, raw_bits) for last_bits in LAST_BITS]
+    return min(codes, key=lambda code: code.total_bits)
+
+
+def _code(histogram: np.ndarray, weights: int, last_bits: int, raw_bits: int) -> Code:
+    others = 1 + np.argsort(-histogram[1:], kind="stable")[: 5 + (1 << last_bits)]
+    symbols = np.append(0, others)
+    counts = histogram[symbols]
+    escapes = weights - int(counts.sum())
+    counts[0] += escapes
+    order = np.argsort(-counts, kind="stable")
+    second, last = int(counts[order[3:]].sum()), int(counts[order[6:]].sum())
+    total = (raw_bits + 2) * weights + 2 * second + last_bits * last + ESCAPE_BITS * escapes
+    return Code(symbols[order], last_bits, raw_bits, total)

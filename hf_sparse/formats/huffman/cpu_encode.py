@@ -1,124 +1,119 @@
-"""The numba encoder for `huffman`.
-
-A first pass counts each chunk's symbols. That gives the code, and also the bit at which every
-chunk starts, so the second pass packs chunks on any thread straight into their final place.
-"""
+"""The numba encoder for `huffman`. It peels the tiers off the symbols, one after the other."""
 
 import numba
 import numpy as np
 import torch
 
-from hf_sparse.formats.huffman.code import LONGEST_LIMIT, build_code
-from hf_sparse.formats.huffman.layout import PER_TILE, code_words
-from hf_sparse.kernels.exponents import CHUNK, SYMBOL_OF_EXPONENT
-from hf_sparse.kernels.on_cpu.exponents import count_symbols, take_apart
-from hf_sparse.kernels.on_cpu.intrinsics import load_u16, stack_array
-from hf_sparse.kernels.on_cpu.threads import inner_kernel, parallel_kernel
-from hf_sparse.kernels.segments import SEGMENT, build_index, segments_per_row
+from hf_sparse.bits.views import ceil_div
+from hf_sparse.formats.huffman import layout
+from hf_sparse.formats.huffman.code import ONWARD, build_code
+from hf_sparse.formats.huffman.counting import count_onward
+from hf_sparse.formats.huffman.layout import BLOCK, FIRST_ORDER
+from hf_sparse.kernels.exponents import GROUP
+from hf_sparse.kernels.on_cpu.intrinsics import count_ones, load_i64, store_i64
+from hf_sparse.kernels.on_cpu.shuffles import shuffle_bytes
+from hf_sparse.kernels.on_cpu.splitting import (
+    SPARE_SYMBOLS,
+    count_classes,
+    pack_nibbles,
+    take_apart,
+)
+from hf_sparse.kernels.on_cpu.threads import inner_kernel, parallel_kernel, serial_kernel
+from hf_sparse.kernels.on_cpu.vectors import (
+    U8X8,
+    U8X32,
+    U32X8,
+    concatenate,
+    equal,
+    load,
+    low_half,
+    resize,
+    store,
+    top_bits,
+    view,
+    zeros,
+)
+from hf_sparse.kernels.plans import Sections
 
-u64 = np.uint64  # Unsigned indices spare numba its check for negative ones.
+_FIRST_ORDER, _SECOND_ORDER = (np.tile(np.uint8(own), 2) for own in (FIRST_ORDER, range(GROUP)))
 
-_CHUNK_HALF_WORDS = CHUNK * LONGEST_LIMIT // 32 + 4
-
-
-@inner_kernel
-def _append(
-    halves: np.ndarray, pending: u64, position: u64, value: u64, length: u64
-) -> tuple[u64, u64]:
-    """Adds 1 to 32 bits at `position`. The latest bits are the lowest of `pending`."""
-    pending = pending << (length & u64(63)) | value
-    # Writing the half word every time, whole or not, avoids a branch that cannot be predicted.
-    unused = -((position & u64(31)) + length) & u64(63)
-    halves[position >> u64(5)] = pending << unused >> u64(32)
-    return pending, position + length
-
-
-@inner_kernel
-def _pack_chunk(
-    weights: np.ndarray,
-    first: int,
-    cols: int,
-    tables: tuple[np.ndarray, np.ndarray],
-    start: int,
-    codes: np.ndarray,
-    starts: np.ndarray,
-) -> u64:
-    """Writes the words that the chunk completes, and returns the one that it leaves unfinished."""
-    singles, pairs = tables
-    halves, exponents = stack_array(_CHUNK_HALF_WORDS, np.uint32), stack_array(SEGMENT, np.uint8)
-    halves[0] = 0
-    pending, position = u64(0), u64(start & 63)
-    row, col = divmod(first, cols)
-    while len(weights):
-        if col % SEGMENT == 0:
-            starts[row, col // SEGMENT] = (start & ~63) + np.int64(position)
-        count = min(len(weights), SEGMENT - col % SEGMENT, cols - col)
-        for i in range(count):
-            exponents[i] = weights[i] >> 7
-        for quad in range(count // 4):
-            left, right = (
-                pairs[load_u16(exponents, 4 * quad)],
-                pairs[load_u16(exponents, 4 * quad + 2)],
-            )
-            value = u64(left) >> u64(8) << (u64(right) & u64(63)) | u64(right) >> u64(8)
-            length = u64(left) + u64(right) & u64(0xFF)
-            pending, position = _append(halves, pending, position, value, length)
-        for exponent in exponents[count // 4 * 4 : count]:
-            value, length = u64(singles[exponent] >> 8), u64(singles[exponent] & 0xFF)
-            pending, position = _append(halves, pending, position, value, length)
-        weights = weights[count:]
-        row, col = (row + 1, 0) if col + count == cols else (row, col + count)
-    halves[position >> u64(5)] = pending << u64(32) - (position & u64(31))
-    halves[(position >> u64(5)) + u64(1)] = 0
-    whole, words = np.int64(position) >> 6, codes[start >> 6 :]
-    for i in range(whole):
-        words[i] = u64(halves[u64(2 * i)]) << u64(32) | u64(halves[u64(2 * i + 1)])
-    return u64(halves[2 * whole]) << u64(32) | u64(halves[2 * whole + 1])
+# For each eight flags, the shuffle that gathers the flagged bytes at the start.
+_FLAGS = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
+_GATHERS = np.argsort(1 - _FLAGS, axis=1, kind="stable").astype(np.uint8).ravel()
 
 
 @inner_kernel
-def _fill_pairs(singles: np.ndarray, present: np.ndarray, pairs: np.ndarray) -> None:
-    """Entries for two exponents at once. Only those that can occur are filled, or ever read."""
-    for second in present:
-        for first in present:
-            shifted = singles[first] >> 8 << 8 + (singles[second] & 0xFF)
-            pairs[second << 8 | first] = shifted + singles[second] + (singles[first] & 0xFF)
+def _peel_block(symbols: np.ndarray, own: np.ndarray, order: np.ndarray, tier: np.ndarray) -> int:
+    """Writes the digits, and moves the symbols that go onward to the start. Returns how many."""
+    kept, nothing, (a, b, c) = 0, zeros(U8X8), (own[0], own[1], own[2])
+    for at in range(0, len(symbols), 32):
+        found = load(symbols, at, U8X32)
+        digits = (equal(found, a) & 3 | equal(found, b) & 2 | equal(found, c) & 1) ^ ONWARD
+        fours = view(shuffle_bytes(digits, load(order, 0, U8X32)), U32X8)
+        store(tier, at >> 2, resize(fours * 0x01041040 >> 24, U8X8))
+        flags = top_bits(equal(digits, ONWARD))
+        for i in range(4):
+            byte = flags >> 8 * i & 0xFF
+            eight = concatenate(load(symbols, at + 8 * i, U8X8), nothing)
+            gather = concatenate(load(_GATHERS, 8 * byte, U8X8), nothing)
+            store(symbols, kept, low_half(shuffle_bytes(eight, gather)))
+            kept += count_ones(byte)
+    return kept
+
+
+@inner_kernel
+def _close_up(symbols: np.ndarray, before: np.ndarray) -> None:
+    """Turns each block's count into the count before the next, and joins what the blocks kept."""
+    for block in range(len(before) - 1):
+        count, start, end = before[block + 1], block * BLOCK, before[block]
+        for i in range(0, count if start > end else 0, 8):
+            store_i64(symbols, end + i, load_i64(symbols, start + i))
+        before[block + 1] += end
 
 
 @parallel_kernel
-def _pack(
-    weights: np.ndarray,
-    cols: int,
-    singles: np.ndarray,
-    present: np.ndarray,
-    bounds: np.ndarray,
-    codes: np.ndarray,
-    starts: np.ndarray,
+def _peel_blocks(
+    symbols: np.ndarray, own: np.ndarray, order: np.ndarray, tier: np.ndarray, before: np.ndarray
 ) -> None:
-    """`singles` has each exponent's code << 8 | its length."""
-    pairs = np.empty(1 << 16, np.uint32)
-    _fill_pairs(singles, present, pairs)
-    unfinished = np.empty(len(bounds) - 1, np.uint64)
-    for chunk in numba.prange(len(unfinished)):
-        first = np.int64(chunk) * CHUNK
-        own, tables = weights[first : first + CHUNK], (singles, pairs)
-        unfinished[chunk] = _pack_chunk(own, first, cols, tables, bounds[chunk], codes, starts)
-    for chunk in range(len(unfinished)):  # The next chunk's thread wrote the rest of that word.
-        codes[bounds[chunk + 1] >> 6] |= unfinished[chunk]
+    for block in numba.prange(len(before) - 1):
+        at = np.int64(block) * BLOCK
+        before[block + 1] = _peel_block(symbols[at : at + BLOCK], own, order, tier[at >> 2 :])
+    _close_up(symbols, before)
 
 
-def encode(matrix: torch.Tensor) -> tuple[torch.Tensor, ...]:
-    rows, cols = matrix.shape
-    counts = count_symbols(matrix)
-    histogram = counts.sum(0)
-    code = build_code(histogram)
-    bounds = np.concatenate([[0], counts @ code.lengths]).cumsum()
-    codes = matrix.new_empty(code_words(int(bounds[-1])), dtype=torch.int64)
-    words = codes.numpy().view(np.uint64)
-    words[bounds[-1] >> 6 :] = 0
-    starts = np.empty((rows, segments_per_row(cols)), np.int64)
-    singles = (code.values << 8 | code.lengths)[SYMBOL_OF_EXPONENT]
-    present = np.flatnonzero(histogram[SYMBOL_OF_EXPONENT])
-    _pack(matrix.view(torch.uint16).numpy().ravel(), cols, singles, present, bounds, words, starts)
-    index = build_index(torch.from_numpy(starts), PER_TILE)
-    return codes, torch.from_numpy(code.table), *index, *take_apart(matrix, counts, code.coded)
+def _peel(
+    symbols: np.ndarray, count: int, own: np.ndarray, order: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The tier of the first `count` symbols, and how many go onward before each block and in all.
+
+    Those then stand at the start of `symbols`.
+    """
+    whole = count + -count % SPARE_SYMBOLS
+    symbols[count:whole] = own[0]
+    tier, before = np.empty(whole // 4, np.uint8), np.zeros(ceil_div(count, BLOCK) + 1, np.int64)
+    _peel_blocks(symbols[:whole], own, order, tier, before)
+    return tier[: ceil_div(count, 4)], before
+
+
+@serial_kernel
+def _count_last_fields(second: np.ndarray, before: np.ndarray) -> None:
+    for block in range(1, before.shape[1]):
+        own = count_onward(second, before[0, block - 1], before[0, block])
+        before[1, block] = before[1, block - 1] + own
+
+
+def encode(matrix: torch.Tensor, raw_widths: tuple[int, ...] = (8,)) -> Sections:
+    code = build_code(count_classes(matrix), raw_widths)
+    table = code.table
+    symbols, shared = take_apart(matrix, code.coded, code.raw_bits, table[0])
+    first, onward = _peel(symbols, len(symbols) - SPARE_SYMBOLS, table[:3], _FIRST_ORDER)
+    second, deeper = _peel(symbols, onward[-1], table[4:7], _SECOND_ORDER)
+    last = symbols[: deeper[-1]]
+    if code.last_bits == 4:
+        symbols[len(last)] = table[8]  # Its field is 0, and fills up the last byte.
+        last = pack_nibbles(symbols[: len(last) + len(last) % 2], code.last_fields)
+    before = np.zeros((2, layout.count_blocks(*matrix.shape)), np.int64)
+    before[0] = onward[: before.shape[1]]
+    _count_last_fields(np.concatenate([second, np.zeros(8, np.uint8)]), before)
+    tiers = [torch.from_numpy(tier) for tier in (first, second, last)]
+    return layout.assemble(code, shared, tiers, torch.from_numpy(before))

@@ -1,10 +1,27 @@
-"""The stored form of `huffman`. docs/formats/bf16.md gives the reasons for it.
+"""The stored form of `huffman`. code.py has the code, and docs/formats/bf16.md the reasons.
 
-codes    int64 [words]           the symbols' codes, row-major, first bit highest, then zeros
-table    int16 [128 or 256]      see code.py
-offsets  int16 [rows, segments]  the bit at which each segment's codes start:
-bases    int64 [tiles]           see kernels/segments.py
-raw, escapes, escape_starts      see kernels/exponents.py
+Each tier holds one step of every code that gets so far, in row-major order. So the n-th 3 of a
+tier stands for the n-th field of the next.
+
+    symbols   a d b g a e c a        the tables are (a b c), (d e f) and (g h ...)
+    first     0 3 1 3 0 3 2 0
+    second      0   3   1
+    last            0
+
+The payload `raw` is in kernels/exponents.py. The payload `data` is int64 [n, 4] or [n, 8]: its
+width is the number of bits in a field of the last tier. Its sections are:
+
+    first          int32 [rows, ceil(cols / 16)]  digit j of sixteen is at bit 4j, and digit 8 + j
+                                                  at bit 4j + 2. Padding is digit 0.
+    table          int32 [6]                      see code.py
+    tier_offsets   int16 [2, blocks]              for each 2048 digits of `first`, the field at
+    tier_bases     int64 [2, tiles]               which the second tier and the last go on, counted
+                                                  from the tail's start: see kernels/segments.py
+    escape_starts                                 see kernels/exponents.py
+    tail           int64                          the escapes, the second tier, the last tier and
+                                                  64 bytes of zeros, each from a new word
+
+In the second tier and the last, the first field is lowest. The end of `first` lies in a block too.
 """
 
 import math
@@ -12,44 +29,89 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
-from hf_sparse.bits.views import ceil_div
-from hf_sparse.formats.base import ExponentFormat, Spec
-from hf_sparse.formats.huffman.code import LONGEST_LIMIT, USUAL_LIMIT
-from hf_sparse.kernels.segments import SEGMENT, index_shapes, segments_per_tile
+from hf_sparse.bits.views import Spec, ceil_div, round_up
+from hf_sparse.formats.base import ExponentFormat
+from hf_sparse.formats.huffman.code import LAST_BITS, TABLE_BYTES, Code
+from hf_sparse.kernels import exponents
+from hf_sparse.kernels.exponents import GROUP
+from hf_sparse.kernels.plans import DATA_WIDTH, OPEN, Plan, Sections, Shapes
+from hf_sparse.kernels.segments import build_index
 
-WORD_BITS = 64
-PER_TILE = segments_per_tile(LONGEST_LIMIT)
+BLOCK = 2048
+PER_TILE = 0x10000 // BLOCK
+SPARE_WORDS = 8  # A decoder may read a vector past the end of a tier.
+
+# For each field of a word of `first`, from the lowest on: the weight whose digit it holds.
+FIRST_ORDER = tuple(field // 2 + field % 2 * 8 for field in range(GROUP))
 
 
-def code_words(bits: int) -> int:
-    """With room for a decoder to read a quarter of a segment, and a window, past the end."""
-    return ceil_div(bits + SEGMENT // 4 * LONGEST_LIMIT, WORD_BITS) + 2
+def last_bits_of(plan: Plan) -> int:
+    return plan.shapes[0][1]
+
+
+def raw_bits_of(plan: Plan) -> int:
+    return 32 * plan.shapes[1][1] // round_up(plan.matrix.shape[1], GROUP)
+
+
+def count_blocks(rows: int, cols: int) -> int:
+    return rows * round_up(cols, GROUP) // BLOCK + 1
+
+
+def assemble(
+    code: Code, shared: Sections, tiers: Sequence[torch.Tensor], before: torch.Tensor
+) -> Sections:
+    """All the sections, from those of kernels/exponents.py and the bytes of the three tiers.
+
+    `before` is [2, blocks]: how many fields of the second tier and the last precede each block.
+    """
+    first, second, last = tiers
+    escapes = shared["tail"]
+    last_word = len(escapes) + ceil_div(len(second), 8)
+    tail = escapes.new_zeros(last_word + ceil_div(len(last), 8) + SPARE_WORDS)
+    tail[: len(escapes)] = escapes
+    tail[len(escapes) :].view(torch.uint8)[: len(second)] = second
+    tail[last_word:].view(torch.uint8)[: len(last)] = last
+    starts = before[0] + 32 * len(escapes), before[1] + 64 // code.last_bits * last_word
+    offsets, bases = zip(*(build_index(own, PER_TILE) for own in starts), strict=True)
+    return {
+        **shared,
+        "first": first.view(torch.int32).view(len(shared["raw"]), -1),
+        "table": torch.from_numpy(code.table).view(torch.int32),
+        "tier_offsets": torch.stack(offsets),
+        "tier_bases": torch.stack(bases),
+        "tail": tail,
+        DATA_WIDTH: torch.tensor([code.last_bits], device="cpu"),
+    }
 
 
 class Huffman(ExponentFormat):
     name = "huffman"
-    version = 1
-    spare_bits = 2.0
-    parts = ("codes", "table", "offsets", "bases", *ExponentFormat.parts)
+    version = 2
+    parts = ("data", "raw")
+    spare_bits = 1.0
 
     def least_nbytes(self, matrix: Spec, nonzeros: int) -> int:
-        return math.prod(matrix.shape) * 9 // 8 + (2 << USUAL_LIMIT)
+        return math.prod(matrix.shape) * 10 // 8
+
+    def section_specs(self, matrix: Spec, others: Shapes) -> dict[str, Spec]:
+        rows, cols = matrix.shape
+        blocks = count_blocks(rows, cols)
+        return {
+            "first": Spec(torch.int32, (rows, ceil_div(cols, GROUP))),
+            "table": Spec(torch.int32, (TABLE_BYTES // 4,)),
+            "tier_offsets": Spec(torch.int16, (2, blocks)),
+            "tier_bases": Spec(torch.int64, (2, ceil_div(blocks, PER_TILE))),
+            "escape_starts": exponents.escape_starts_spec(rows, cols),
+            "tail": Spec(torch.int64, OPEN),
+        }
 
     def expected_specs(self, matrix: Spec, stored: Mapping[str, Spec]) -> Sequence[Spec]:
-        rows, cols = matrix.shape
-        limit = LONGEST_LIMIT if stored["table"].shape == (1 << LONGEST_LIMIT,) else USUAL_LIMIT
-        offsets, bases = index_shapes(rows, cols, PER_TILE)
-        return (
-            Spec(torch.int64, (max(math.prod(stored["codes"].shape), code_words(rows * cols)),)),
-            Spec(torch.int16, (1 << limit,)),
-            Spec(torch.int16, offsets),
-            Spec(torch.int64, bases),
-            *super().expected_specs(matrix, stored),
-        )
+        return self.data_spec(matrix, (), stored["data"]), exponents.raw_spec(*matrix.shape)
 
-    def find_fault(self, payloads: Sequence[torch.Tensor], matrix: Spec) -> str | None:
+    def data_width(self, found: Spec) -> tuple[int, ...]:
+        return next(((bits,) for bits in LAST_BITS if found.shape[1:] == (bits,)), LAST_BITS[:1])
+
+    def find_section_fault(self, plan: Plan, sections: Sections) -> str | None:
         from hf_sparse.formats.huffman import checks  # Which imports numba.
 
-        codes, table, offsets, bases = payloads[:4]
-        fault = checks.find_fault(codes, table, offsets, bases, matrix.shape[1])
-        return fault or super().find_fault(payloads, matrix)
+        return super().find_section_fault(plan, sections) or checks.find_fault(plan, sections)

@@ -3,43 +3,49 @@
 from collections.abc import Sequence
 
 import torch
+from torch.nn.functional import pad
 
-from hf_sparse.formats.huffman.code import build_code, limit_of
-from hf_sparse.formats.huffman.layout import PER_TILE, code_words
-from hf_sparse.kernels.exponents import count_symbols, put_together, take_apart
-from hf_sparse.kernels.segments import SEGMENT, build_index, segment_starts, starts_of
+from hf_sparse.formats.huffman import layout
+from hf_sparse.formats.huffman.code import ONWARD, build_code
+from hf_sparse.formats.huffman.layout import BLOCK, FIRST_ORDER
+from hf_sparse.kernels.exponents import GROUP
+from hf_sparse.kernels.plans import Plan, Sections
+from hf_sparse.kernels.reference import (
+    count_classes,
+    pack_fields,
+    put_together,
+    take_apart,
+    unpack_fields,
+)
 
-_HALF = 0xFFFFFFFF  # Working in half words lets any code lie within one int64.
 
-
-def encode(matrix: torch.Tensor) -> tuple[torch.Tensor, ...]:
-    code = build_code(count_symbols(matrix))
-    symbols, *shared = take_apart(matrix, code.coded)
-    lengths, values, table = (
-        torch.from_numpy(array).to(matrix.device)
-        for array in (code.lengths, code.values, code.table)
+def encode(matrix: torch.Tensor, raw_widths: tuple[int, ...] = (8,)) -> Sections:
+    code = build_code(count_classes(matrix), raw_widths)
+    symbols, shared = take_apart(matrix, code.coded, code.raw_bits, int(code.symbols[0]))
+    rank_of_symbol = symbols.new_zeros(256)
+    rank_of_symbol[code.symbols] = torch.arange(len(code.symbols), device=matrix.device)
+    symbols, last_fields = symbols.flatten(), torch.from_numpy(code.last_fields).to(matrix.device)
+    ranks = rank_of_symbol[symbols]
+    reached = torch.stack([ranks >= 3, ranks >= 6])
+    tiers = (
+        pack_fields(ranks.clamp(max=ONWARD).view(-1, GROUP)[:, FIRST_ORDER], 2),
+        pack_fields((ranks[reached[0]] - 3).clamp(max=ONWARD), 2),
+        pack_fields(last_fields[symbols[reached[1]]], code.last_bits),
     )
-    positions = starts_of(lengths[symbols])
-    placed = (values[symbols] << 64 - positions % 32 - lengths[symbols]).flatten()
-    halves = positions.new_zeros(2 * code_words(int(lengths[symbols].sum())))
-    # Codes never overlap, so adding them is the same as or-ing.
-    halves.index_add_(0, positions.flatten() // 32, placed >> 32 & _HALF)
-    halves.index_add_(0, positions.flatten() // 32 + 1, placed & _HALF)
-    codes = halves[0::2] << 32 | halves[1::2]
-    return codes, table, *build_index(positions[:, ::SEGMENT], PER_TILE), *shared
+    return layout.assemble(code, shared, tiers, pad(reached.cumsum(1), (1, 0))[:, ::BLOCK])
 
 
-def decode(payloads: Sequence[torch.Tensor], out: torch.Tensor) -> None:
-    codes, table, offsets, bases, raw, escapes, _ = payloads
-    rows, cols = out.shape
-    limit, entries = limit_of(table), table.long() & 0xFFFF
-    halves = torch.stack([codes >> 32, codes], dim=1).flatten() & _HALF
-    pairs = halves[:-1] << 32 | halves[1:]
-    positions = segment_starts(offsets, bases, PER_TILE)
-    symbols = raw.new_zeros((*positions.shape, SEGMENT))
-    for i in range(min(cols, SEGMENT)):  # The segments that are this long advance together.
-        live = positions[:, : (cols - i - 1) // SEGMENT + 1]
-        entry = entries[pairs[live // 32] >> 64 - limit - live % 32 & (1 << limit) - 1]
-        symbols[:, : live.shape[1], i] = entry >> 8
-        live += entry & 0xFF
-    put_together(symbols.view(rows, -1), raw, escapes, out)
+def decode(plan: Plan, payloads: Sequence[torch.Tensor], out: torch.Tensor) -> None:
+    sections, last_bits = plan.views(payloads), layout.last_bits_of(plan)
+    table, tail = sections["table"].view(torch.uint8), sections["tail"]
+    second_start, last_start = sections["tier_bases"][:, 0].tolist()
+
+    fields = unpack_fields(sections["first"], 2).view(-1, GROUP)
+    first = fields[:, [FIRST_ORDER.index(i) for i in range(GROUP)]].flatten().long()
+    second = unpack_fields(tail, 2)[second_start:][: int((first == ONWARD).sum())].long()
+    last = unpack_fields(tail, last_bits)[last_start:][: int((second == ONWARD).sum())]
+
+    symbols = table[8:][last.long()] if last_bits == 4 else last
+    symbols = table[4:8][second].masked_scatter(second == ONWARD, symbols)
+    symbols = table[:4][first].masked_scatter(first == ONWARD, symbols)
+    put_together(symbols, sections, layout.raw_bits_of(plan), out)

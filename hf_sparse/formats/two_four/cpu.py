@@ -1,21 +1,24 @@
-"""`2:4` in numba. 16-bit values expand by byte shuffles."""
-
-from collections.abc import Sequence
+"""`2:4` in numba. 16-bit values expand in vectors."""
 
 import numba
 import numpy as np
 import torch
 
 from hf_sparse.bits.views import as_bits, magnitude_bits
-from hf_sparse.formats.two_four.layout import POSITION_CODES, empty_payloads
-from hf_sparse.kernels.on_cpu.intrinsics import prefetch
+from hf_sparse.formats.two_four.layout import POSITION_CODES, empty_sections
+from hf_sparse.kernels.on_cpu.decoders import COLS, RowDecoder, Source, section
+from hf_sparse.kernels.on_cpu.intrinsics import load_i32, prefetch
+from hf_sparse.kernels.on_cpu.processor import EXPANDS
+from hf_sparse.kernels.on_cpu.shuffles import load_expanded, shuffle_bytes
 from hf_sparse.kernels.on_cpu.threads import inner_kernel, parallel_kernel
-from hf_sparse.kernels.on_cpu.tiles import TILE_ROWS, Arrays, TileKernels
-from hf_sparse.kernels.on_cpu.vectors import U8X16, concatenate, load, shuffle_bytes, store
-from hf_sparse.kernels.runs import Runs
+from hf_sparse.kernels.on_cpu.vectors import HALVES, U8X16, concatenate, load, store, zeros
+from hf_sparse.kernels.plans import Sections
 
 u64 = np.uint64  # Unsigned indices spare numba its check for negative ones.
 
+PLACES = ("positions",)
+
+_AHEAD = 2048  # How many values ahead to ask for memory.
 _CODES = np.array(POSITION_CODES, np.uint8)
 
 
@@ -58,55 +61,77 @@ def _encode(matrix: np.ndarray, magnitude: int, values: np.ndarray, positions: n
         _encode_row(matrix[row], magnitude, values[row], positions[row])
 
 
-def encode(matrix: torch.Tensor) -> tuple[torch.Tensor, ...]:
-    values, positions = empty_payloads(matrix)
-    _encode(
-        as_bits(matrix).numpy(), magnitude_bits(matrix.dtype), values.numpy(), positions.numpy()
-    )
-    return values, positions
+def encode(matrix: torch.Tensor) -> Sections:
+    sections = empty_sections(matrix)
+    values, positions = sections["values"].numpy(), sections["positions"].numpy()
+    _encode(as_bits(matrix).numpy(), magnitude_bits(matrix.dtype), values, positions)
+    return sections
 
 
 @inner_kernel
-def _decode_tile(
-    payloads: Arrays,
-    cols: int,
-    row: int,
-    col: int,
-    height: int,
-    width: int,
-    out: np.ndarray,
-    stride: int,
+def _spread_natively(codes: np.ndarray, values: np.ndarray, out: np.ndarray, vector: int) -> None:
+    """Writes 32 weights of 16 bits."""
+    word, flags = np.int64(load_i32(codes, 4 * vector)), 0
+    for value in range(2):
+        # In each nibble, 1 << position: its low bit chooses 1 or 2, and its high bit moves that up.
+        low = 0x11111111 + (word >> 2 * value & 0x11111111)
+        flags |= low + 3 * (low & 3 * (word >> 2 * value + 1 & 0x11111111))
+    store(out, 32 * vector, load_expanded(values, 16 * vector, flags, zeros(HALVES)))
+
+
+@inner_kernel
+def _spread_by_table(codes: np.ndarray, values: np.ndarray, out: np.ndarray, vector: int) -> None:
+    for half in range(2):
+        byte = 4 * vector + 2 * half
+        low, high = 8 * codes[u64(byte)], 8 * (256 + codes[u64(byte + 1)])
+        kept = load(values, 4 * byte, U8X16)
+        spread = concatenate(load(_SPREADS, low, U8X16), load(_SPREADS, high, U8X16))
+        store(out, 8 * byte, shuffle_bytes(concatenate(kept, kept), spread))
+
+
+_spread = _spread_natively if EXPANDS else _spread_by_table
+
+
+@inner_kernel
+def _spread_run(codes: np.ndarray, values: np.ndarray, out: np.ndarray) -> None:
+    lines = len(out) // 64 if values.itemsize == 2 else 0
+    for line in range(lines):
+        prefetch(values, 32 * line + _AHEAD)
+        prefetch(codes, 8 * line + _AHEAD // 4)
+        _spread(codes, values, out, 2 * line)
+        _spread(codes, values, out, 2 * line + 1)
+    for group in range(16 * lines, len(out) // 4):
+        code = codes[u64(group >> 1)] >> 4 * (group & 1)
+        for place in range(4):
+            out[u64(4 * group + place)] = 0
+        for value in range(2):
+            out[u64(4 * group + (code >> 2 * value & 3))] = values[u64(2 * group + value)]
+
+
+@inner_kernel
+def values_before(source: Source, places: int, row: int) -> int:
+    return row * (source[0][COLS] // 2)
+
+
+@inner_kernel
+def spread_rows(
+    source: Source, places: int, first: int, count: int, values: np.ndarray, out: np.ndarray
 ) -> None:
-    values, positions = payloads
-    runs = width // 64 if values.itemsize == 2 else 0
-    for i in range(height):
-        own, codes = values[row + i, col // 2 :], positions[row + i, col // 8 :]
-        weights = out[i * stride :]
-        for run in range(runs):
-            prefetch(own, 32 * run + TILE_ROWS * values.shape[1])
-            prefetch(codes, 8 * run + TILE_ROWS * positions.shape[1])
-            for pair in range(4):
-                byte = 8 * run + 2 * pair
-                low, high = 8 * codes[u64(byte)], 8 * (256 + codes[u64(byte + 1)])
-                kept = load(own, 4 * byte, U8X16)
-                spread = concatenate(load(_SPREADS, low, U8X16), load(_SPREADS, high, U8X16))
-                store(weights, 8 * byte, shuffle_bytes(concatenate(kept, kept), spread))
-        for group in range(16 * runs, width // 4):
-            code = codes[u64(group >> 1)] >> 4 * (group & 1)
-            for place in range(4):
-                weights[u64(4 * group + place)] = 0
-            for value in range(2):
-                weights[u64(4 * group + (code >> 2 * value & 3))] = own[u64(2 * group + value)]
+    """`places` is the number of the section `positions`. `values` starts at row `first`."""
+    positions, cols = section(source, places, np.uint8), source[0][COLS]
+    rows = 1 if cols % 8 else count  # Rows without padding make one run.
+    for row in range(0, count, rows):
+        codes = positions[(first + row) * ((cols + 7) // 8) :]
+        _spread_run(codes, values[row * cols // 2 :], out[row * cols : (row + rows) * cols])
 
 
-_KERNELS = TileKernels(_decode_tile)
+@inner_kernel
+def _decode_rows(
+    source: Source, first: int, count: int, out: np.ndarray, scratch: np.ndarray
+) -> None:
+    values = section(source, len(PLACES), out.dtype)
+    spread_rows(source, 0, first, count, values[values_before(source, 0, first) :], out)
 
 
-def decode(payloads: Sequence[torch.Tensor], out: torch.Tensor, runs: Runs | None = None) -> None:
-    _KERNELS.decode(tuple(map(torch.Tensor.numpy, payloads)), out, runs)
-
-
-def multiply(
-    payloads: Sequence[torch.Tensor], x: torch.Tensor, bias: torch.Tensor | None, rows: int
-) -> torch.Tensor:
-    return _KERNELS.multiply(tuple(map(torch.Tensor.numpy, payloads)), x, bias, rows)
+DECODER = RowDecoder(_decode_rows, (*PLACES, "values"))
+decode = DECODER.decode

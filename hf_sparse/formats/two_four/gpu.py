@@ -1,8 +1,5 @@
 """`2:4` in Triton. A thread takes one byte of positions and its four values."""
 
-from collections.abc import Sequence
-
-import torch
 import triton
 import triton.language as tl
 
@@ -15,14 +12,13 @@ from hf_sparse.kernels.on_gpu.instructions import (
 )
 from hf_sparse.kernels.on_gpu.loads import load_tile
 from hf_sparse.kernels.on_gpu.tiles import TileReader
-from hf_sparse.kernels.runs import Runs
 
 __all__ = ["decode", "encode", "multiply"]
 
 
 @triton.jit
 def _open_rows(
-    payloads: tl.tuple, row: tl.tensor, places: tl.tensor, cols: tl.tensor, col: tl.tensor
+    sections: tl.tuple, rows: tl.tensor, row: tl.tensor, places: tl.tensor, cols: tl.tensor, col: tl.tensor, VARIANT: tl.constexpr
 ) -> tl.tuple:
     return ()
 
@@ -48,7 +44,7 @@ def _spread(first: tl.tensor, second: tl.tensor, codes: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _read_tile(
-    payloads: tl.tuple,
+    sections: tl.tuple,
     state: tl.tuple,
     row: tl.tensor,
     places: tl.tensor,
@@ -56,10 +52,11 @@ def _read_tile(
     col: tl.tensor,
     STEP: tl.constexpr,
     EVEN: tl.constexpr,
+    VARIANT: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tuple]:
-    values = load_tile(payloads[0], cols // 2, row, places, col >> 1, STEP // 2, 4, EVEN)
+    values = load_tile(sections[0], cols // 2, row, places, col >> 1, STEP // 2, 4, EVEN)
     first, second = alternate_columns(values)
-    pairs = load_tile(payloads[1], tl.cdiv(cols, 8), row, places, col >> 3, STEP // 8, 1, EVEN)
+    pairs = load_tile(sections[1], tl.cdiv(cols, 8), row, places, col >> 3, STEP // 8, 1, EVEN)
     codes = side_by_side((pairs.to(tl.uint32), pairs.to(tl.uint32) >> 4), 1)
     if values.dtype == tl.int16:
         return _spread_16_bits(first, second, codes), state
@@ -67,14 +64,6 @@ def _read_tile(
         return _spread(first, second, codes), state
 
 
-READER = TileReader(_open_rows, _read_tile, rows=64, ragged_rows=64, step=128)
-
-
-def decode(payloads: Sequence[torch.Tensor], out: torch.Tensor, runs: Runs | None = None) -> None:
-    READER.decode(tuple(payloads), (), out, runs)
-
-
-def multiply(
-    payloads: Sequence[torch.Tensor], x: torch.Tensor, bias: torch.Tensor | None, rows: int
-) -> torch.Tensor:
-    return READER.multiply(tuple(payloads), (), x, bias, rows)
+_TYPES = {"values": None, "positions": tl.uint8}
+READER = TileReader(_open_rows, _read_tile, _TYPES, rows=64, ragged_rows=64, step=128)
+decode, multiply = READER.decode, READER.multiply

@@ -4,6 +4,8 @@
     values        a   b | c 0
     positions     1   3 | 0 1       = 0x4D
 
+Its one payload, `data`, has these sections:
+
     values     [rows, cols / 2]              two values a group, as integers of their width
     positions  uint8 [rows, ceil(cols / 8)]  four bits a group, first group lowest: the
                                              first value's position | the second's << 2
@@ -13,13 +15,14 @@ with its first zeros.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import torch
 
-from hf_sparse.bits.views import bits_dtype, ceil_div, row_chunks
+from hf_sparse.bits.views import Spec, bits_dtype, ceil_div, row_chunks
 from hf_sparse.errors import FormatError
-from hf_sparse.formats.base import SparseFormat, Spec
+from hf_sparse.formats.base import SparseFormat
+from hf_sparse.kernels.plans import Plan, Sections, Shapes
 from hf_sparse.patterns import first_violation
 
 
@@ -32,32 +35,31 @@ def _position_code(flags: int) -> int:
 POSITION_CODES = tuple(_position_code(flags) for flags in range(16))
 
 
-def empty_payloads(matrix: torch.Tensor) -> tuple[torch.Tensor, ...]:
-    specs = TwoFour().expected_specs(Spec(matrix.dtype, tuple(matrix.shape)), {})
-    return tuple(matrix.new_empty(spec.shape, dtype=spec.dtype) for spec in specs)
+def empty_sections(matrix: torch.Tensor) -> Sections:
+    specs = TwoFour().section_specs(Spec(matrix.dtype, tuple(matrix.shape)), ())
+    return {name: matrix.new_empty(spec.shape, dtype=spec.dtype) for name, spec in specs.items()}
 
 
 class TwoFour(SparseFormat):
     name = "2:4"
-    version = 1
-    parts = ("values", "positions")
+    version = 2
     typical_sparsity = "2:4"
 
     def least_nbytes(self, matrix: Spec, nonzeros: int) -> int:
         return math.prod(matrix.shape) * (4 * matrix.dtype.itemsize + 1) // 8
 
-    def expected_specs(self, matrix: Spec, stored: Mapping[str, Spec]) -> Sequence[Spec]:
+    def section_specs(self, matrix: Spec, others: Shapes) -> dict[str, Spec]:
         rows, cols = matrix.shape
-        return (
-            Spec(bits_dtype(matrix.dtype), (rows, cols // 2)),
-            Spec(torch.uint8, (rows, ceil_div(cols, 8))),
-        )
+        return {
+            "values": Spec(bits_dtype(matrix.dtype), (rows, cols // 2)),
+            "positions": Spec(torch.uint8, (rows, ceil_div(cols, 8))),
+        }
 
-    def count_values(self, places: Sequence[torch.Tensor], matrix: Spec) -> int | None:
+    def count_values(self, sections: Sections, matrix: Spec) -> int | None:
         """Backends would disagree about a group whose first position is not the lower."""
         rows, cols = matrix.shape
-        for chunk in row_chunks(places[0]):
-            codes = places[0][chunk].numpy()
+        for chunk in row_chunks(sections["positions"]):
+            codes = sections["positions"][chunk].numpy()
             # In each half of a byte, bit 2 of 3 + second - first.
             ordered = (codes >> 2 & 0x33) + 0x33 - (codes & 0x33) & 0x44
             if cols % 8:
@@ -67,9 +69,9 @@ class TwoFour(SparseFormat):
         return rows * cols // 2
 
     def values_before(
-        self, places: Sequence[torch.Tensor], rows: torch.Tensor, cols: int
+        self, plan: Plan, payloads: Sequence[torch.Tensor], rows: torch.Tensor
     ) -> torch.Tensor:
-        return rows * (cols // 2)
+        return rows * (plan.matrix.shape[1] // 2)
 
     def check_layout(self, matrix: Spec) -> None:
         super().check_layout(matrix)

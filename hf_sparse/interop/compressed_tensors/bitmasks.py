@@ -83,24 +83,29 @@ def _fail(owner: str, fault: str) -> NoReturn:
     raise CheckpointError(f"The compressed-tensors weight {owner} is damaged: {fault}. {REMEDY}")
 
 
+def _sections(matrix: torch.Tensor, format: str) -> dict[str, torch.Tensor]:
+    payloads = compress(matrix, format).ordered_payloads()
+    return FORMATS[format].plan(Spec(matrix.dtype, tuple(matrix.shape)), payloads).views(payloads)
+
+
 def bitmask_parts(matrix: torch.Tensor) -> dict[str, torch.Tensor]:
-    payloads = compress(matrix, "bitmask").payloads
-    counts = _count_rows(payloads["mask"])
+    sections = _sections(matrix, "bitmask")
+    counts = _count_rows(sections["mask"])
     return {
         "shape": torch.tensor(matrix.shape),
-        "compressed": payloads["values"][: int(counts.sum())].view(matrix.dtype),
-        "bitmask": payloads["mask"],
+        "compressed": sections["values"][: int(counts.sum())].view(matrix.dtype),
+        "bitmask": sections["mask"],
         "row_offsets": starts_of(counts),
     }
 
 
 def two_four_parts(matrix: torch.Tensor) -> dict[str, torch.Tensor]:
-    payloads = compress(matrix, "2:4").payloads
-    mask = torch.from_numpy(_MASKS.numpy()[payloads["positions"].numpy()])
+    sections = _sections(matrix, "2:4")
+    mask = torch.from_numpy(_MASKS.numpy()[sections["positions"].numpy()])
     if matrix.shape[1] % 8:
         mask[:, -1] &= 0x0F
     return {
         "shape": torch.tensor(matrix.shape).view(2, 1),
-        "compressed": payloads["values"].view(matrix.dtype),
+        "compressed": sections["values"].view(matrix.dtype),
         "bitmask": mask,
     }

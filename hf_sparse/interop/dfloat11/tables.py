@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hf_sparse.bits.prefix_codes import canonical_code, limited_lengths
+from hf_sparse.interop.dfloat11.prefix_codes import canonical_code, limited_lengths
 
 FIRST_POINTER = 240
 

@@ -10,6 +10,7 @@ from typing import Any
 import numba
 import torch
 
+from hf_sparse.kernels.on_cpu.processor import EMULATES_AVX512
 from hf_sparse.kernels.on_cpu.sources import source_digest
 
 _forked = False
@@ -29,6 +30,7 @@ def variant(function: Callable[..., Any], label: str, **names: Any) -> Callable[
     scope = {**function.__globals__, **names} if names else function.__globals__
     copy = types.FunctionType(function.__code__, scope)
     copy.__qualname__ = f"{function.__qualname__}_{label}"
+    copy.inserted = tuple(names.values())  # type: ignore[attr-defined]
     return copy
 
 
@@ -41,15 +43,38 @@ def inner_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     return numba.njit(function, error_model="numpy", **options)
 
 
+def inlined_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
+    """An inner kernel that may return an array, which numba allows only if it is inlined."""
+    return numba.njit(function, inline="always")
+
+
+def _cached(compiler: Callable[..., Any], function: Callable[..., Any], label: str) -> Any:
+    """`compiler(cache=...)` is a decorator of numba's. Its cache on disk gets a sound key."""
+    digest = source_digest(_modules_behind(function))
+    named = variant(function, f"{digest}_{label}{'_emulating' * EMULATES_AVX512}")
+    try:
+        return compiler(cache=True, error_model="numpy")(named)
+    except RuntimeError:  # There is nowhere to write a cache, so each process compiles again.
+        return compiler(error_model="numpy")(named)
+
+
+def _modules_behind(function: Any) -> set[str]:
+    """Its own, and those of the kernels that `variant` has put into it, which it never imports."""
+    function = getattr(function, "py_func", function)
+    inserted = [own for own in getattr(function, "inserted", ()) if hasattr(own, "py_func")]
+    return {function.__module__}.union(*map(_modules_behind, inserted))
+
+
 def serial_kernel(function: Callable[..., Any], parallel: bool = False) -> Callable[..., Any]:
     """A kernel that Python calls, cached on disk."""
-    digest = source_digest([function.__module__])
-    named = variant(function, f"{digest}_{'threaded' if parallel else 'serial'}")
-    jit = functools.partial(numba.njit, named, nogil=True, error_model="numpy", parallel=parallel)
-    try:
-        return jit(cache=True)
-    except RuntimeError:  # Nowhere to write a cache: compile again in each process.
-        return jit()
+    compiler = functools.partial(numba.njit, nogil=True, parallel=parallel)
+    return _cached(compiler, function, "threaded" if parallel else "serial")
+
+
+def addressed_kernel(function: Callable[..., int]) -> Any:
+    """A kernel of int64s that others call by its `.address`. It returns 0 if it raises."""
+    signature = numba.int64(*[numba.int64] * function.__code__.co_argcount)
+    return _cached(functools.partial(numba.cfunc, signature), function, "addressed")
 
 
 _pool_lock = threading.Lock()
@@ -67,7 +92,7 @@ def _use_threads(count: int) -> bool:
     return numba.threading_layer() != "workqueue"
 
 
-def parallel_kernel(function: Callable[..., None]) -> Callable[..., None]:
+def parallel_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     """A kernel whose `numba.prange` loop is shared among `torch.get_num_threads()` threads.
 
     With OpenMP they are torch's own threads, so the two never compete for a core.
@@ -75,18 +100,16 @@ def parallel_kernel(function: Callable[..., None]) -> Callable[..., None]:
     threaded, serial = serial_kernel(function, parallel=True), serial_kernel(function)
 
     @functools.wraps(function)
-    def run(*args: Any) -> None:
+    def run(*args: Any) -> Any:
         count = torch.get_num_threads()
         if count == 1 or _forked:  # OpenMP would kill a forked child.
-            serial(*args)
-            return
+            return serial(*args)
         if getattr(_this_thread, "count", None) != count:  # Too slow to do on every call.
             _this_thread.shares_pool = _use_threads(min(count, numba.config.NUMBA_NUM_THREADS))
             _this_thread.count = count
         if _this_thread.shares_pool:
-            threaded(*args)
-        else:
-            with _pool_lock:
-                threaded(*args)
+            return threaded(*args)
+        with _pool_lock:
+            return threaded(*args)
 
     return run

@@ -1,11 +1,11 @@
-"""256-bit vectors for numba kernels, as LLVM's own, so they compile for any processor.
+"""Vectors for numba kernels, as LLVM's own, so they compile for any processor.
 
-Only `shuffle_bytes` and float16 name a processor's instructions, and each has a portable form.
-Vectors take `&`, `|`, `^`, `<<` and `>>`, with a vector or an integer for every lane.
+They take `&`, `|`, `^`, `<<`, `>>`, `+`, `-` and `*`, with a vector of the same kind or an integer
+for every lane. Float vectors take only `+`.
 """
 
 import operator
-import platform
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from llvmlite import ir
@@ -14,8 +14,9 @@ from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 from hf_sparse.kernels.on_cpu.intrinsics import element_address
+from hf_sparse.kernels.on_cpu.processor import VECTOR_BYTES
 
-_I32, _F32X8 = ir.IntType(32), ir.VectorType(ir.FloatType(), 8)
+I32 = ir.IntType(32)
 
 
 class Vector(types.Type):
@@ -37,24 +38,42 @@ class _VectorModel(models.PrimitiveModel):
         super().__init__(manager, vector, vector.llvm())
 
 
-U8X16, U8X32, U16X16, F32X8 = Vector(8, 16), Vector(8, 32), Vector(16, 16), Vector(32, 8, True)
+U8X8, U8X16, U8X32 = Vector(8, 8), Vector(8, 16), Vector(8, 32)
+U16X8, U16X16, U32X8, F32X8 = Vector(16, 8), Vector(16, 16), Vector(32, 8), Vector(32, 8, True)
+
+# These are as wide as the decoders work on this processor.
+BYTES, HALVES, WORDS = (Vector(bits, 8 * VECTOR_BYTES // bits) for bits in (8, 16, 32))
 
 
-def _has_feature(context: Any, feature: str) -> bool:
-    return f"+{feature}" in context.codegen().magic_tuple()[2].split(",")
-
-
-def _call(builder: Any, name: str, result: Any, *args: Any) -> Any:
+def call(builder: Any, name: str, result: Any, *args: Any) -> Any:
+    """Calls one of LLVM's intrinsics."""
     signature = ir.FunctionType(result, [arg.type for arg in args])
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), args)
 
 
-def _pick(builder: Any, first: Any, second: Any, lanes: list[int]) -> Any:
-    return builder.shuffle_vector(first, second, ir.VectorType(_I32, len(lanes))(lanes))
+def pick(builder: Any, first: Any, second: Any, lanes: Iterable[int]) -> Any:
+    """These lanes of two vectors, where the second's are numbered on from the first's."""
+    lanes = list(lanes)
+    return builder.shuffle_vector(first, second, ir.VectorType(I32, len(lanes))(lanes))
 
 
-def _picking(lanes: list[int]) -> Any:
-    return lambda context, builder, signature, args: _pick(builder, args[0], args[1], lanes)
+def join(builder: Any, parts: list[Any]) -> Any:
+    """A power of two of vectors, end to end."""
+    while len(parts) > 1:
+        lanes = range(2 * parts[0].type.count)
+        parts = [pick(builder, *parts[i : i + 2], lanes) for i in range(0, len(parts), 2)]  # type: ignore[call-arg]
+    return parts[0]
+
+
+def broadcast(builder: Any, lane: Any, count: int) -> Any:
+    first = builder.insert_element(ir.VectorType(lane.type, count)(None), lane, I32(0))
+    return pick(builder, first, first, [0] * count)
+
+
+def _as_vector(builder: Any, value: Any, like: Any) -> Any:
+    if isinstance(value.type, ir.VectorType):
+        return value
+    return broadcast(builder, builder.trunc(value, like.type.element), like.type.count)
 
 
 def _define_operator(python_operator: Any, instruction: str) -> None:
@@ -64,12 +83,8 @@ def _define_operator(python_operator: Any, instruction: str) -> None:
 
     @lower_builtin(python_operator, Vector, types.Any)
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        left, right = args
-        if not isinstance(signature.args[1], Vector):
-            lane = builder.trunc(right, left.type.element)
-            first = builder.insert_element(left.type(None), lane, _I32(0))
-            right = _pick(builder, first, first, [0] * left.type.count)
-        return getattr(builder, instruction)(left, right)
+        name = f"f{instruction}" if signature.return_type.is_float else instruction
+        return getattr(builder, name)(args[0], _as_vector(builder, args[1], args[0]))
 
 
 _define_operator(operator.and_, "and_")
@@ -77,6 +92,15 @@ _define_operator(operator.or_, "or_")
 _define_operator(operator.xor, "xor")
 _define_operator(operator.lshift, "shl")
 _define_operator(operator.rshift, "lshr")
+_define_operator(operator.add, "add")
+_define_operator(operator.sub, "sub")
+_define_operator(operator.mul, "mul")
+
+
+def _load(context: Any, builder: Any, signature: Any, args: Any, kind: Vector) -> Any:
+    address = element_address(context, builder, signature, args, 8, kind.nbytes)
+    vector = kind.llvm()
+    return builder.load(builder.bitcast(address, vector.as_pointer()), align=1, typ=vector)
 
 
 @intrinsic
@@ -84,14 +108,34 @@ def load(typing_context: Any, array: Any, index: Any, kind: Any) -> Any:
     """A vector from that element of the flattened array on."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        vector = kind.instance_type.llvm()
-        address = builder.bitcast(
-            element_address(context, builder, signature, args, 8, kind.instance_type.nbytes),
-            vector.as_pointer(),
-        )
-        return builder.load(address, align=1, typ=vector)
+        return _load(context, builder, signature, args, kind.instance_type)
 
     return kind.instance_type(array, types.int64, kind), generate
+
+
+def _gathering(piece: Vector, kind: Vector, arrange: Callable[[Any, Any], Any]) -> Any:
+    """An intrinsic that fills each 16 bytes of `kind` from a `piece`, these `step` apart."""
+
+    @intrinsic
+    def gather(typing_context: Any, array: Any, index: Any, step: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            parts = []
+            for i in range(kind.nbytes // 16):
+                at = builder.add(args[1], builder.mul(args[2], args[2].type(i)))
+                own = _load(context, builder, signature, (args[0], at), piece)
+                parts.append(arrange(builder, own))
+            return join(builder, parts)
+
+        return kind(array, types.int64, types.int64), generate
+
+    return gather
+
+
+# Each 16 bytes of the result come from one place: all sixteen, or one word four times.
+load_sixteens = _gathering(U8X16, BYTES, lambda builder, own: own)
+load_repeated_words = _gathering(
+    Vector(32, 1), WORDS, lambda builder, own: pick(builder, own, own, [0] * 4)
+)
 
 
 @intrinsic
@@ -117,99 +161,68 @@ def view(typing_context: Any, vector: Any, kind: Any) -> Any:
 
 
 @intrinsic
-def extend(typing_context: Any, vector: Any) -> Any:
-    """Sixteen bytes as sixteen 16-bit lanes."""
-    return U16X16(U8X16), lambda context, builder, _, args: builder.zext(args[0], U16X16.llvm())
+def resize(typing_context: Any, vector: Any, kind: Any) -> Any:
+    """The same lanes, extended with zeros or cut to their low bits."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        change = builder.zext if kind.instance_type.bits > vector.bits else builder.trunc
+        return change(args[0], kind.instance_type.llvm())
+
+    return kind.instance_type(vector, kind), generate
+
+
+@intrinsic
+def equal(typing_context: Any, vector: Any, other: Any) -> Any:
+    """All ones in the lanes that are equal, and zero in the rest."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        flags = builder.icmp_unsigned("==", args[0], _as_vector(builder, args[1], args[0]))
+        return builder.sext(flags, args[0].type)
+
+    return vector(vector, other), generate
+
+
+@intrinsic
+def choose(typing_context: Any, mask: Any, chosen: Any, otherwise: Any) -> Any:
+    """`chosen` in the lanes where the top bit of `mask` is set."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.select(builder.icmp_signed("<", args[0], args[0].type(None)), *args[1:])
+
+    return chosen(mask, chosen, otherwise), generate
+
+
+@intrinsic
+def top_bits(typing_context: Any, mask: Any) -> Any:
+    """An integer with the top bit of each lane, first lane lowest."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        flags = builder.icmp_signed("<", args[0], args[0].type(None))
+        return builder.zext(builder.bitcast(flags, ir.IntType(mask.lanes)), ir.IntType(64))
+
+    return types.int64(mask), generate
 
 
 @intrinsic
 def concatenate(typing_context: Any, low: Any, high: Any) -> Any:
-    return U8X32(U8X16, U8X16), _picking([*range(32)])
+    kind = Vector(low.bits, 2 * low.lanes)
+    return kind(low, high), lambda context, builder, _, args: join(builder, list(args))
+
+
+@intrinsic
+def low_half(typing_context: Any, vector: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return pick(builder, args[0], args[0], range(vector.lanes // 2))
+
+    return Vector(vector.bits, vector.lanes // 2)(vector), generate
 
 
 @intrinsic
 def interleave(typing_context: Any, even: Any, odd: Any) -> Any:
-    """64 bytes, to be stored."""
-    return Vector(8, 64)(U8X32, U8X32), _picking([i // 2 + i % 2 * 32 for i in range(64)])
-
-
-@intrinsic
-def shuffle_bytes(typing_context: Any, source: Any, control: Any) -> Any:
-    """Within each half, the byte of `source` that `control` numbers, or zero for 128 and above."""
+    """A vector twice as long, to be stored."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        source, control = args
-        if _has_feature(context, "avx2"):
-            return _call(builder, "llvm.x86.avx2.pshuf.b", source.type, source, control)
-        lanes = builder.and_(control, control.type(15))
-        lanes = builder.or_(lanes, control.type([0] * 16 + [16] * 16))
-        zero = picked = source.type(None)
-        for i in map(_I32, range(32)):
-            byte = builder.extract_element(source, builder.extract_element(lanes, i))
-            picked = builder.insert_element(picked, byte, i)
-        return builder.select(builder.icmp_signed("<", control, zero), zero, picked)
+        lanes = (i // 2 + i % 2 * even.lanes for i in range(2 * even.lanes))
+        return pick(builder, args[0], args[1], lanes)
 
-    return U8X32(U8X32, U8X32), generate
-
-
-@intrinsic
-def widen_bfloat16(typing_context: Any, vector: Any) -> Any:
-    """The even lanes and the odd lanes as float32, which takes no shuffle."""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        pairs = builder.bitcast(args[0], ir.VectorType(_I32, 8))
-        halves = builder.shl(pairs, pairs.type(16)), builder.and_(pairs, pairs.type(-65536))
-        floats = [builder.bitcast(half, _F32X8) for half in halves]
-        return context.make_tuple(builder, signature.return_type, floats)
-
-    return types.UniTuple(F32X8, 2)(U16X16), generate
-
-
-@intrinsic
-def widen_float16(typing_context: Any, vector: Any) -> Any:
-    """The first eight lanes and the last eight as float32."""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        halves = [_pick(builder, args[0], args[0], [*range(at, at + 8)]) for at in (0, 8)]
-        if _has_feature(context, "f16c") or platform.machine().lower() in ("arm64", "aarch64"):
-            half_type = ir.VectorType(ir.HalfType(), 8)
-            floats = [builder.fpext(builder.bitcast(half, half_type), _F32X8) for half in halves]
-        else:  # LLVM would call a library function that numba does not link.
-            floats = [_float16_by_bits(builder, half) for half in halves]
-        return context.make_tuple(builder, signature.return_type, floats)
-
-    return types.UniTuple(F32X8, 2)(U16X16), generate
-
-
-def _float16_by_bits(builder: Any, halves: Any) -> Any:
-    words = ir.VectorType(_I32, 8)
-    bits = builder.sext(halves, words)
-    size = builder.and_(bits, words(0x7FFF))
-    is_finite = builder.icmp_signed("<", size, words(0x7C00))
-    rebias = builder.select(is_finite, words(112 << 23), words(224 << 23))
-    normal = builder.add(builder.shl(size, words(13)), rebias)
-    subnormal = builder.bitcast(builder.fmul(builder.sitofp(size, _F32X8), _F32X8(2.0**-24)), words)
-    unsigned = builder.select(builder.icmp_signed("<", size, words(0x400)), subnormal, normal)
-    return builder.bitcast(builder.or_(unsigned, builder.and_(bits, words(-(1 << 31)))), _F32X8)
-
-
-@intrinsic
-def multiply_add(typing_context: Any, left: Any, right: Any, total: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return _call(builder, "llvm.fmuladd.v8f32", _F32X8, *args)
-
-    return F32X8(F32X8, F32X8, F32X8), generate
-
-
-@intrinsic
-def sum_lanes(typing_context: Any, first: Any, second: Any) -> Any:
-    """The sum of all sixteen, pairwise."""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        total = builder.fadd(*args)
-        for half in (4, 2, 1):
-            parts = (_pick(builder, total, total, [*range(at, at + half)]) for at in (0, half))
-            total = builder.fadd(*parts)
-        return builder.extract_element(total, _I32(0))
-
-    return types.float32(F32X8, F32X8), generate
+    return Vector(even.bits, 2 * even.lanes)(even, odd), generate

@@ -1,33 +1,50 @@
-"""Raw bytes and escapes in Triton. kernels/exponents.py describes them."""
+"""Raw bits and escapes in Triton. kernels/exponents.py describes them."""
 
 import triton
 import triton.language as tl
 
 from hf_sparse.kernels import exponents
-from hf_sparse.kernels.on_gpu.instructions import halves, pick_bytes, side_by_side
-from hf_sparse.kernels.on_gpu.loads import load_tile
+from hf_sparse.kernels.on_gpu.instructions import device_function, funnel_right, halves, pick_bytes, side_by_side
 from hf_sparse.kernels.on_gpu.products import dot
 
+# The sections that make up a kernel's `escapes`.
+ESCAPES = {"tail": tl.int64, "escape_starts": tl.int64}
+
 CHUNK = tl.constexpr(exponents.CHUNK)
+GROUP = tl.constexpr(exponents.GROUP)
 WRITTEN_AT_ONCE = tl.constexpr(128)
 MULTIPLIED_AT_ONCE = tl.constexpr(32)
 
 
 @triton.jit
-def merge_with_raw(
-    symbols: tl.tensor,
-    raw_ptr: tl.tensor,
-    row: tl.tensor,
-    places: tl.tensor,
-    cols: tl.tensor,
-    col: tl.tensor,
-    EVEN: tl.constexpr,
-) -> tl.tensor:
-    """The tile of weights whose symbols these are, four to a word."""
-    width = tl.cdiv(cols, 8) * 2
-    raw = load_tile(raw_ptr, width, row, places, col >> 2, symbols.shape[1], 2, EVEN)
-    difference = (symbols ^ raw.to(tl.uint32)) & 0x80808080
-    high, low = symbols ^ difference, raw.to(tl.uint32) ^ difference
+def padded_words(cols: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
+    """The length of a row that has an even number of bits for each weight."""
+    return tl.cdiv(cols, GROUP) * (GROUP * BITS // 32)
+
+
+@device_function
+def _spread_7_bits(fields: tl.tensor) -> tl.tensor:
+    """Four fields of seven raw bits as raw bytes, whose bit 6 is zero."""
+    fields = fields & 0x3FFF | fields << 2 & 0x3FFF0000
+    fields = fields & 0x007F007F | fields << 1 & 0x7F007F00
+    return fields & 0x3F3F3F3F | fields << 1 & 0x80808080
+
+
+@triton.jit
+def load_7_bits(raw_ptr: tl.tensor, eights: tl.tensor, wanted: tl.tensor) -> tl.tensor:
+    """The raw bytes of [rows, n] numbered runs of eight weights, as [rows, 2 * n] words."""
+    words_ptr, shift = raw_ptr + (7 * eights >> 2), (56 * eights & 31).to(tl.uint32)
+    first, second = tl.load(words_ptr, wanted, other=0), tl.load(words_ptr + 1, wanted, other=0)
+    third = tl.load(words_ptr + 2, wanted & (shift > 8), other=0)  # The payload may end before it.
+    low, high = funnel_right(first, second, shift), funnel_right(second, third, shift)
+    return side_by_side((_spread_7_bits(low), _spread_7_bits(low >> 28 | high << 4)), 1)
+
+
+@triton.jit
+def merge(symbols: tl.tensor, raw: tl.tensor, RAW_BITS: tl.constexpr) -> tl.tensor:
+    """The tile of weights whose symbols and raw bytes these are, four to a word."""
+    difference = (symbols ^ raw) & (0x80808080 if RAW_BITS == 8 else 0xC0C0C0C0)
+    high, low = symbols ^ difference, raw ^ difference
     return halves(side_by_side((pick_bytes(low, high, 0x5140), pick_bytes(low, high, 0x7362)), 1))
 
 

@@ -30,27 +30,98 @@ else:
 
 
 @device_function
-def funnel_left(high: tl.tensor, low: tl.tensor, amount: tl.tensor) -> tl.tensor:
-    """The upper word of `high:low << (amount % 32)`."""
+def funnel_right(low: tl.tensor, high: tl.tensor, amount: tl.tensor) -> tl.tensor:
+    """The lower word of `high:low >> (amount % 32)`."""
     if targets_ptx():
         return tl.inline_asm_elementwise(
-            "shf.l.wrap.b32 $0, $1, $2, $3;", "=r,r,r,r", [low, high, amount], tl.uint32, True, 1
+            "shf.r.wrap.b32 $0, $1, $2, $3;", "=r,r,r,r", [low, high, amount], tl.uint32, True, 1
         )
     else:
-        amount = amount & 31
-        # Two shifts, because one by 32 is undefined.
-        return (high << amount) | ((low >> 1) >> (31 - amount))
+        return ((high.to(tl.uint64) << 32 | low.to(tl.uint64)) >> (amount & 31)).to(tl.uint32)
 
 
 @device_function
-def funnel_left_up_to_32(high: tl.tensor, low: tl.tensor, amount: tl.tensor) -> tl.tensor:
-    """The upper word of `high:low << amount`."""
+def funnel_right_up_to_32(low: tl.tensor, high: tl.tensor, amount: tl.tensor) -> tl.tensor:
+    """The lower word of `high:low >> amount`."""
     if targets_ptx():
         return tl.inline_asm_elementwise(
-            "shf.l.clamp.b32 $0, $1, $2, $3;", "=r,r,r,r", [low, high, amount], tl.uint32, True, 1
+            "shf.r.clamp.b32 $0, $1, $2, $3;", "=r,r,r,r", [low, high, amount], tl.uint32, True, 1
         )
     else:
-        return tl.where(amount == 32, low, funnel_left(high, low, amount))
+        return ((high.to(tl.uint64) << 32 | low.to(tl.uint64)) >> amount).to(tl.uint32)
+
+
+@device_function
+def _logic(a: tl.tensor, b: tl.tensor, c: tl.tensor, TRUTH: tl.constexpr) -> tl.tensor:
+    """Any function of three bits, in one instruction. LLVM rearranges the plain forms into more."""
+    return tl.inline_asm_elementwise(
+        "lop3.b32 $0, $1, $2, $3, $4;", "=r,r,r,r,n", [a, b, c, TRUTH], tl.uint32, True, 1
+    )
+
+
+@device_function
+def all_of(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
+    """`a & b & c`."""
+    if targets_ptx():
+        return _logic(a, b, c, 0x80)
+    else:
+        return a & b & c
+
+
+@device_function
+def choose_bits(mask: tl.tensor, ones: tl.tensor, zeros: tl.tensor) -> tl.tensor:
+    """The bits of `ones` where `mask` is set, and elsewhere those of `zeros`."""
+    if targets_ptx():
+        return _logic(mask, ones, zeros, 0xCA)
+    else:
+        return (zeros ^ ones) & mask ^ zeros
+
+
+@device_function
+def in_own_register(word: tl.tensor) -> tl.tensor:
+    """The same word, but the assembler cannot tell that all threads agree on it.
+
+    It would keep one copy for the warp, and move that to a thread's register before each permute.
+    """
+    if targets_ptx():
+        return tl.inline_asm_elementwise(
+            "{ .reg .b32 one; mov.b32 one, %lanemask_eq; popc.b32 one, one; mul.lo.u32 $0, $1, one; }",
+            "=r,r",
+            [word],
+            tl.uint32,
+            True,
+            1,
+        )
+    else:
+        return word
+
+
+@device_function
+def word_at(words_ptr: tl.tensor, bit: tl.tensor) -> tl.tensor:
+    """The address of the word that holds this bit."""
+    if targets_ptx() and bit.dtype == tl.int32:
+        # Spelt this way ptxas forms the address in one instruction, and otherwise in two.
+        return tl.inline_asm_elementwise(
+            "{ .reg .b64 at; mul.wide.s32 at, $2, 4; add.s64 $0, at, $1; }",
+            "=l,l,r",
+            [words_ptr.to(tl.int64), bit >> 5],
+            tl.int64,
+            True,
+            1,
+        ).to(words_ptr.dtype)
+    else:
+        return words_ptr + (bit >> 5)
+
+
+@device_function
+def add_byte(total: tl.tensor, word: tl.tensor, shift: tl.tensor, SCALE: tl.constexpr) -> tl.tensor:
+    """`total` plus SCALE times the byte of `word` that starts at bit `shift`."""
+    if targets_ptx() and total.dtype == tl.int32:
+        return tl.inline_asm_elementwise(
+            "dp4a.u32.u32 $0, $1, $2, $3;", "=r,r,r,r", [word, SCALE << shift, total], tl.int32, True, 1
+        )
+    else:
+        return total + (word >> shift & 0xFF).to(total.dtype) * SCALE
 
 
 @device_function
@@ -74,29 +145,24 @@ def pick_bytes(low: tl.tensor, high: tl.tensor, selector: tl.tensor) -> tl.tenso
 
 
 @device_function
-def look_up(table_ptr: tl.tensor, index: tl.tensor) -> tl.tensor:
-    """Entry `index` of a read-only table of 16-bit values."""
-    if targets_ptx():
-        # Spelt this way ptxas forms the address in one instruction; from tl.load it takes two.
-        return tl.inline_asm_elementwise(
-            "{ .reg .b64 at; mul.wide.s32 at, $2, 2; add.s64 at, at, $1;"
-            " ld.global.nc.u16 $0, [at]; }",
-            "=r,l,r",
-            [table_ptr.to(tl.int64), index],
-            tl.uint32,
-            True,
-            1,
-        )
-    else:
-        return tl.load(table_ptr + index).to(tl.uint16).to(tl.uint32)
+def look_up(table: tl.tuple, codes: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The bytes that eight nibbles number in a table of four words."""
+    # Three bits of a code pick from each half of the table, and the fourth picks the half.
+    within, half = codes & 0x77777777, codes >> 1 & 0x44444444 | 0x32103210
+    near = pick_bytes(table[0], table[1], within), pick_bytes(table[2], table[3], within)
+    far = pick_bytes(table[0], table[1], within >> 16), pick_bytes(table[2], table[3], within >> 16)
+    return pick_bytes(near[0], near[1], half), pick_bytes(far[0], far[1], half >> 16)
 
 
 @device_function
 def count_ones(word: tl.tensor) -> tl.tensor:
-    """Population count. LLVM recognises this form and emits the target's instruction."""
-    word = word - ((word >> 1) & 0x55555555)
-    word = (word & 0x33333333) + ((word >> 2) & 0x33333333)
-    return (((word + (word >> 4)) & 0x0F0F0F0F) * 0x01010101) >> 24
+    """Population count. LLVM recognises the portable form only where no bits are known zeros."""
+    if targets_ptx():
+        return tl.inline_asm_elementwise("popc.b32 $0, $1;", "=r,r", [word], tl.uint32, True, 1)
+    else:
+        word = word - ((word >> 1) & 0x55555555)
+        word = (word & 0x33333333) + ((word >> 2) & 0x33333333)
+        return (((word + (word >> 4)) & 0x0F0F0F0F) * 0x01010101) >> 24
 
 
 @triton.jit

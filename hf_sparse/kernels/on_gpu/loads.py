@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from hf_sparse.kernels import segments
+from hf_sparse.kernels.on_gpu.instructions import in_own_register
 
 SEGMENT = tl.constexpr(segments.SEGMENT)
 THREADS = tl.constexpr(128)  # Four warps: with fewer, sm_90 cannot use its wider tensor-core path.
@@ -46,6 +47,15 @@ def load_tile(
         return tl.load(pointers)
     else:
         return tl.load(pointers, mask=items < width - first, other=0)
+
+
+@triton.jit
+def load_words(words_ptr: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
+    """So many consecutive words, each by itself."""
+    words: tl.tuple = ()
+    for i in tl.static_range(COUNT):
+        words = words + (in_own_register(tl.load(words_ptr + i)),)
+    return words
 
 
 @triton.jit

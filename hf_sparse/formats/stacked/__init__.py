@@ -1,0 +1,1 @@
+"""A sparse format whose values are coded as `huffman` codes weights."""

@@ -1,0 +1,138 @@
+"""A sparse format whose `values` are stored in a second, lossless format.
+
+    matrix --sparse--> values, and the sections that say where they go
+    values --padded with zeros, as rows of WIDTH--> the kept matrix --coder--> its sections
+
+`data` has the sparse format's sections but `values`, and then the coder's. The shape of `raw`
+tells how many rows are kept, and whether a value has 8 raw bits or 7. Pruning leaves so few
+exponents that a digit of the code has room for one bit of the mantissa as well.
+
+The CPU decodes both in one pass. Elsewhere the coder's kernel runs, and then the sparse format's.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+import torch
+
+from hf_sparse.backend import backend_for, kernels, load_kernels
+from hf_sparse.bits.views import Spec, bits_dtype, ceil_div
+from hf_sparse.formats.base import ExponentFormat, Format, SparseFormat
+from hf_sparse.kernels.exponents import raw_spec
+from hf_sparse.kernels.plans import OPEN, PLANS_KEPT, Plan, Section, Sections, Shapes
+from hf_sparse.kernels.runs import Runs
+
+if TYPE_CHECKING:
+    from hf_sparse.kernels.on_cpu.decoders import RowDecoder
+
+WIDTH = 256
+RAW_WIDTHS = (8, 7)
+
+_MOST_KEPT_ROWS_IN_A_RUN = 128
+# Places cost a bit a weight. With fewer zeros than this, the coder alone spends less on them.
+_LEAST_ZEROS = 1 / 32
+
+
+class Stacked(Format):
+    version = 2
+    fuses_on_gpu = False
+    keeps_negative_zero = False
+    spare_bits = 2.0
+
+    def __init__(self, sparse: SparseFormat, coder: ExponentFormat) -> None:
+        super().__init__()
+        self.sparse, self.coder = sparse, coder
+        self.name = f"{sparse.name}+{coder.name}"
+        self.parts, self.dtypes, self.fused_dtypes = coder.parts, coder.dtypes, coder.fused_dtypes
+        self.typical_sparsity = sparse.typical_sparsity
+
+    def least_nbytes(self, matrix: Spec, nonzeros: int) -> int:
+        return (math.prod(matrix.shape) + (min(RAW_WIDTHS) + 2) * nonzeros) // 8
+
+    def is_worth_trying(self, matrix: Spec, nonzeros: int) -> bool:
+        weights = math.prod(matrix.shape)
+        return weights - nonzeros > _LEAST_ZEROS * weights
+
+    def check_layout(self, matrix: Spec) -> None:
+        super().check_layout(matrix)
+        self.sparse.check_layout(matrix)
+
+    def check_values(self, matrix: torch.Tensor) -> None:
+        self.sparse.check_values(matrix)
+
+    def section_specs(self, matrix: Spec, others: Shapes) -> dict[str, Spec]:
+        places = self.sparse.section_specs(matrix, ())
+        del places["values"]
+        return places | self.coder.section_specs(Spec(matrix.dtype, (others[0][0], WIDTH)), others)
+
+    def expected_specs(self, matrix: Spec, stored: Mapping[str, Spec]) -> Sequence[Spec]:
+        most = ceil_div(math.prod(matrix.shape), WIDTH) + 1
+        kept_rows = min(math.prod(stored["raw"].shape[:1]), most)
+        possible = [raw_spec(kept_rows, WIDTH, raw_bits) for raw_bits in RAW_WIDTHS]
+        raw = stored["raw"] if stored["raw"] in possible else possible[0]
+        return self.data_spec(matrix, (raw.shape,), stored["data"]), raw
+
+    def data_width(self, found: Spec) -> tuple[int, ...]:
+        return self.coder.data_width(found)
+
+    def find_section_fault(self, plan: Plan, sections: Sections) -> str | None:
+        count, kept = self.sparse.count_values(sections, plan.matrix), _kept_plan(plan)
+        if count is None or ceil_div(count, WIDTH) != kept.matrix.shape[0]:
+            return "its values and their places disagree"
+        return self.coder.find_section_fault(kept, sections)
+
+    def encode_sections(self, matrix: torch.Tensor) -> Sections:
+        places = dict(self.sparse.encode_sections(matrix))
+        values = places.pop("values").view(-1)
+        kept = torch.nn.functional.pad(values, (0, -len(values) % WIDTH)).view(matrix.dtype)
+        coder = kernels(self.coder.package, matrix.device)
+        return places | coder.encode(kept.view(-1, WIDTH), RAW_WIDTHS)
+
+    def decode_planned(
+        self, plan: Plan, payloads: Sequence[torch.Tensor], out: torch.Tensor, runs: Runs | None
+    ) -> None:
+        if backend_for(out.device) == "cpu":
+            self.cpu_decoder().decode(plan, payloads, out, runs)
+            return
+        kept_plan = _kept_plan(plan)
+        kept = out.new_empty(kept_plan.matrix.shape)
+        kept_runs = runs and self._kept_runs(plan, payloads, runs)
+        self.coder.decode_planned(kept_plan, payloads, kept, kept_runs)
+        self.sparse.decode_planned(_places_plan(self.sparse, plan), (payloads[0], kept), out, runs)
+
+    def cpu_decoder(self) -> "RowDecoder":
+        return load_kernels(self.package, "cpu").decoder_for(self.sparse, self.coder)
+
+    def _kept_runs(self, plan: Plan, payloads: Sequence[torch.Tensor], runs: Runs) -> Runs:
+        """Those that hold the values of `runs`, each to be decoded where it belongs."""
+        (rows, cols), kept_rows = plan.matrix.shape, plan.shapes[1][0]
+        height = min(ceil_div(runs.height * cols, WIDTH), _MOST_KEPT_ROWS_IN_A_RUN)
+        count = ceil_div(kept_rows, height)
+        bounds = torch.stack([runs.sources, runs.sources + 1]) * runs.height
+        values = self.sparse.values_before(plan, payloads, bounds.clamp(0, rows - 1))
+        first, last = torch.where(bounds < rows, values // (height * WIDTH), count - 1)
+        is_used = ((bounds[0] >= 0) & (bounds[0] < rows)).long()
+        steps = first.new_zeros(count + 2).index_add_(0, first, is_used)
+        is_needed = steps.index_add_(0, last + 1, -is_used)[:count].cumsum(0) > 0
+        numbers = torch.arange(count, device=first.device)
+        return Runs(torch.where(is_needed, numbers, -1), numbers, height, kept_rows)
+
+
+@functools.lru_cache(PLANS_KEPT)
+def _kept_plan(plan: Plan) -> Plan:
+    """The coder's view of the payloads."""
+    return dataclasses.replace(plan, matrix=Spec(plan.matrix.dtype, (plan.shapes[1][0], WIDTH)))
+
+
+@functools.lru_cache(PLANS_KEPT)
+def _places_plan(sparse: SparseFormat, plan: Plan) -> Plan:
+    """The sparse format's view of `data`, with the decoded kept matrix as a second payload."""
+    kept, values = _kept_plan(plan).matrix, sparse.section_specs(plan.matrix, ())["values"]
+    if values.shape == OPEN:
+        values = Spec(bits_dtype(kept.dtype), (math.prod(kept.shape),))
+    sections = {name: own for name, own in plan.sections.items() if own.payload == 0}
+    sections["values"] = Section(1, 0, values)
+    return Plan(plan.matrix, (plan.shapes[0], kept.shape), sections)

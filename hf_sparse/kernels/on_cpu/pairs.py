@@ -1,0 +1,119 @@
+"""Sums in the order of oneDNN's kernel for AVX-512 BF16. The width must be a multiple of 32.
+
+Each output has one sum, to which `vdpbf16ps` adds a pair of weights at a time: the odd one, then
+the even one. The sum starts again for each block of columns, and the blocks are added in order.
+A lane is therefore an output, and a tile is transposed on its way.
+"""
+
+from typing import Any
+
+import numpy as np
+from numba import types
+from numba.extending import intrinsic
+
+from hf_sparse.kernels.on_cpu.intrinsics import load_i32
+from hf_sparse.kernels.on_cpu.processor import FEATURES
+from hf_sparse.kernels.on_cpu.threads import inner_kernel
+from hf_sparse.kernels.on_cpu.vectors import Vector, broadcast, call, load, pick, store, zeros
+
+u64 = np.uint64  # Unsigned indices spare numba its check for negative ones.
+
+ROWS = 16
+STEP = 32  # The columns in one vector of pairs.
+
+_PAIRS, _SUMS = Vector(32, ROWS), Vector(32, ROWS, True)
+
+
+def tile_rows(cols: int, batch: int) -> int:
+    return ROWS
+
+
+@intrinsic
+def _transpose(typing_context: Any, rows: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        vectors = [builder.extract_value(args[0], i) for i in range(ROWS)]
+        for bit in (1, 2, 4, 8):  # Each round exchanges that bit of the row and of the column.
+            low = [ROWS + i - bit if i & bit else i for i in range(ROWS)]
+            high = [ROWS + i if i & bit else i + bit for i in range(ROWS)]
+            vectors = [
+                pick(builder, vectors[i & ~bit], vectors[i | bit], high if i & bit else low)
+                for i in range(ROWS)
+            ]
+        return context.make_tuple(builder, rows, vectors)
+
+    return rows(rows), generate
+
+
+@intrinsic
+def _add_pair(typing_context: Any, sums: Any, weights: Any, pair: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        operands = args[0], args[1], broadcast(builder, args[2], ROWS)
+        if "avx512bf16" in FEATURES:
+            return call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", _SUMS.llvm(), *operands)
+        return _emulate(builder, *operands)
+
+    return _SUMS(_SUMS, _PAIRS, types.int32), generate
+
+
+def _emulate(builder: Any, sums: Any, left: Any, right: Any) -> Any:
+    """`vdpbf16ps` as its manual defines it, for tests on other processors."""
+    words, floats = _PAIRS.llvm(), _SUMS.llvm()
+
+    def flushed(value: Any) -> Any:
+        bits = builder.bitcast(value, words)
+        is_small = builder.icmp_unsigned("==", builder.and_(bits, words(0x7F800000)), words(0))
+        zero = builder.and_(bits, words(-(1 << 31)))
+        return builder.bitcast(builder.select(is_small, zero, bits), floats)
+
+    for shift in (0, 16):
+        own = (builder.and_(builder.shl(o, words(shift)), words(-65536)) for o in (left, right))
+        sums = flushed(call(builder, "llvm.fmuladd.v16f32", floats, *map(flushed, own), sums))
+    return sums
+
+
+@inner_kernel
+def _load_four(tile: np.ndarray, at: int, cols: int) -> Any:
+    first, second = load(tile, at, _PAIRS), load(tile, at + cols, _PAIRS)
+    return first, second, load(tile, at + 2 * cols, _PAIRS), load(tile, at + 3 * cols, _PAIRS)
+
+
+@inner_kernel
+def prepare(x: np.ndarray, cols: int, is_float16: bool, wide: np.ndarray) -> None:
+    """The instruction takes the inputs as they are."""
+
+
+@inner_kernel
+def add_up(
+    tile: np.ndarray,
+    height: int,
+    cols: int,
+    inputs: tuple[np.ndarray, np.ndarray],
+    block: int,
+    is_float16: bool,
+    sums: np.ndarray,
+) -> None:
+    """As in lanes.py. `sums` has room for 16 rows of each block, and `tile` for 16 rows."""
+    x = inputs[0]
+    batch, blocks = len(x) // cols, (cols + block - 1) // block
+    for at in range(blocks * batch):
+        store(sums, ROWS * at, zeros(_SUMS))
+    # Blocks and items take turns, since each sum must wait for its own last instruction.
+    for within in range(0, min(block, cols), STEP):
+        at = 0
+        for col in range(within, cols, block):
+            upper = _load_four(tile, col, cols) + _load_four(tile, col + 4 * cols, cols)
+            lower = _load_four(tile, col + 8 * cols, cols) + _load_four(tile, col + 12 * cols, cols)
+            weights = _transpose(upper + lower)
+            for item in range(batch):
+                own = load(sums, at, _SUMS)
+                for i in range(ROWS):
+                    own = _add_pair(own, weights[i], load_i32(x, item * cols + col + 2 * i))
+                store(sums, at, own)
+                at += ROWS
+    for item in range(batch):
+        total = load(sums, ROWS * item, _SUMS)
+        for number in range(1, blocks):
+            total = total + load(sums, ROWS * (number * batch + item), _SUMS)
+        store(sums, ROWS * item, total)
+        for row in range(height if height < ROWS else 0):
+            sums[u64(item * height + row)] = sums[u64(item * ROWS + row)]

@@ -1,0 +1,67 @@
+"""Raw bits and escapes in plain PyTorch. kernels/exponents.py describes them."""
+
+import numpy as np
+import torch
+from torch.nn.functional import pad
+
+from hf_sparse.bits.views import ceil_div
+from hf_sparse.kernels.exponents import CHUNK, CLASSES, END, GROUP, SWAPPED_BITS
+from hf_sparse.kernels.plans import Sections
+
+
+def pack_fields(fields: torch.Tensor, bits: int) -> torch.Tensor:
+    """Bytes that hold the low `bits` of each field, first field lowest, and then zeros."""
+    places = torch.arange(8, dtype=torch.uint8, device=fields.device)
+    flags = (fields.to(torch.uint8).reshape(-1, 1) >> places[:bits] & 1).flatten()
+    return (pad(flags, (0, -len(flags) % 8)).view(-1, 8) << places).sum(1, dtype=torch.uint8)
+
+
+def unpack_fields(packed: torch.Tensor, bits: int) -> torch.Tensor:
+    """All the fields of so many bits in a contiguous tensor, as uint8."""
+    places = torch.arange(8, dtype=torch.uint8, device=packed.device)
+    flags = packed.view(-1).view(torch.uint8)[:, None] >> places & 1
+    return (flags.view(-1, bits) << places[:bits]).sum(1, dtype=torch.uint8)
+
+
+def count_classes(matrix: torch.Tensor) -> np.ndarray:
+    classes = matrix.view(torch.int16).flatten().long() >> 6 & CLASSES - 1
+    return classes.bincount(minlength=CLASSES).cpu().numpy()
+
+
+def take_apart(
+    matrix: torch.Tensor, coded: np.ndarray, raw_bits: int, padding: int
+) -> tuple[torch.Tensor, Sections]:
+    """The symbols, with `padding` at the end of each row; and `raw`, `escape_starts` and `tail`.
+
+    `coded` says which classes do not escape.
+    """
+    bits, extra = matrix.view(torch.int16).long() & 0xFFFF, -matrix.shape[1] % GROUP
+    kept = torch.from_numpy(coded).to(matrix.device)[bits >> 6 & CLASSES - 1]
+    positions = (~kept).flatten().nonzero().flatten()
+    escapes = torch.cat([positions << 16 | bits.flatten()[positions], bits.new_tensor([END])])
+    chunks = torch.arange(ceil_div(matrix.numel(), CHUNK) + 1, device=matrix.device)
+    symbols, raw = _swap(bits * kept >> 8, bits * kept & 0xFF, raw_bits)
+    raw = raw & (1 << raw_bits - 1) - 1 | raw >> 7 << raw_bits - 1
+    return pad(symbols, (0, extra), value=padding), {
+        "raw": pack_fields(pad(raw, (0, extra)), raw_bits).view(torch.int32).view(len(matrix), -1),
+        "escape_starts": torch.searchsorted(positions, chunks * CHUNK),
+        "tail": escapes,
+    }
+
+
+def put_together(
+    symbols: torch.Tensor, sections: Sections, raw_bits: int, out: torch.Tensor
+) -> None:
+    """`symbols` are those of the padded rows."""
+    raw = unpack_fields(sections["raw"], raw_bits).int()
+    raw = raw & (1 << raw_bits - 1) - 1 | raw >> raw_bits - 1 << 7
+    high, low = _swap(symbols.flatten().int(), raw, raw_bits)
+    bits = out.view(torch.int16).copy_((high << 8 | low).view(len(out), -1)[:, : out.shape[1]])
+    escapes = sections["tail"][: int(sections["escape_starts"][-1])]
+    bits.view(-1)[escapes >> 16] = escapes.to(torch.int16)
+
+
+def _swap(high: torch.Tensor, low: torch.Tensor, raw_bits: int) -> tuple[torch.Tensor, ...]:
+    """Exchanges the top bits of two bytes, which is its own inverse."""
+    difference = (high ^ low) & SWAPPED_BITS[raw_bits]
+    return high ^ difference, low ^ difference

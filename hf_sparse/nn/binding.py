@@ -1,0 +1,115 @@
+"""The product that decodes inside a CPU kernel, with what it needs prepared once for a weight."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.autograd import forward_ad
+
+from hf_sparse.backend import backend_for
+from hf_sparse.bits.views import Spec, matrix_shape
+from hf_sparse.formats import DENSE, FORMATS, CompressedTensor
+from hf_sparse.formats.ops import is_unobserved
+from hf_sparse.nn.fused import autocast_changes, limits
+
+if TYPE_CHECKING:
+    from hf_sparse.kernels.on_cpu.orders import DenseOp
+    from hf_sparse.kernels.on_cpu.products import Product
+
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+
+
+class Binding:
+    """It holds no tensor and no tensor's address, so it keeps no memory alive and reads none late.
+
+    It serves any payloads that it `fits`, such as those that offloading brings for each call.
+    """
+
+    def __init__(self, stored: CompressedTensor) -> None:
+        payloads = list(stored.payloads.values())
+        self._device, self._shapes = stored.device, [payload.shape for payload in payloads]
+        self._dtype, (self._rows, self._cols) = stored.dtype, stored.shape[-2:]
+        self.has_kernel = _has_cpu_kernel(stored)
+        if self.has_kernel:
+            format = FORMATS[stored.format]
+            plan = format.plan(Spec(stored.dtype, matrix_shape(stored.shape)), payloads)
+            self._table = format.cpu_decoder().table(plan)
+            from hf_sparse.kernels.on_cpu import orders, products  # Which import numba.
+
+            self._orders, self._products = orders, products
+            self._most_fused, self._has_fast_matmul = limits("cpu", stored.dtype)
+
+    def __reduce__(self) -> Any:
+        """A copy binds anew, since the table holds the address of this process's code."""
+        return type(None), ()
+
+    def fits(self, payloads: Sequence[torch.Tensor]) -> bool:
+        shapes = [payload.shape for payload in payloads if payload.device == self._device]
+        return shapes == self._shapes
+
+    def multiply(
+        self,
+        payloads: Sequence[torch.Tensor],
+        x: torch.Tensor,
+        bias: torch.Tensor | None,
+        op: "DenseOp",
+        is_fused: bool = False,
+        matrix: int = 0,
+    ) -> torch.Tensor | None:
+        """What `op` gives for that matrix of the weight, or None if torch must work it out."""
+        if not (self.has_kernel and self._takes(payloads, x, bias)):
+            return None
+        source = self._table, payloads[0].data_ptr(), payloads[-1].data_ptr()
+        if is_fused and x.numel() <= self._most_fused * self._cols:
+            fastest = self._products.fastest_product(self._dtype, x.shape, self._rows)
+            return fastest(source, x, bias, matrix * self._rows)[0]
+        if is_fused and not self._has_fast_matmul:  # A float32 matmul is faster by now.
+            return None
+        if (product := self.exact_product(x, bias is not None, op)) is None:
+            return None
+        out, is_unusual = product(source, x, bias, matrix * self._rows)
+        return None if is_unusual else out
+
+    def exact_product(self, x: torch.Tensor, has_bias: bool, op: "DenseOp") -> "Product | None":
+        call = self._orders.Call(op, self._dtype, x.shape, x.stride(), self._rows, has_bias)
+        return self._orders.exact_product(call)
+
+    def _takes(
+        self, payloads: Sequence[torch.Tensor], x: torch.Tensor, bias: torch.Tensor | None
+    ) -> bool:
+        """The kernel checks nothing. Whatever is odd goes to torch, which takes it or says why."""
+        return (
+            is_unobserved(x)
+            and self._is_plain(x)
+            and x.shape[-1:] == (self._cols,)
+            and x.numel() > 0
+            and (
+                bias is None
+                or (type(bias) in _PLAIN and self._is_plain(bias) and bias.shape == (self._rows,))
+            )
+            and payloads[0].is_contiguous()
+            and payloads[-1].is_contiguous()
+            and forward_ad._current_level < 0  # A kernel would drop the tangent.
+            and not autocast_changes(self._device, self._dtype)
+        )
+
+    def _is_plain(self, tensor: torch.Tensor) -> bool:
+        return (
+            tensor.dtype is self._dtype
+            and tensor.is_cpu
+            and tensor.layout is torch.strided
+            and not (tensor.is_nested or tensor.is_neg())
+            and tensor.is_contiguous()
+        )
+
+
+def _has_cpu_kernel(stored: CompressedTensor) -> bool:
+    return (
+        stored.format != DENSE
+        and stored.scaling is None
+        and stored.is_current
+        and stored.dtype in FORMATS[stored.format].fused_dtypes
+        and stored.shape.numel() > 0
+        and all(type(own) in _PLAIN and own.is_cpu for own in stored.payloads.values())
+        and backend_for(stored.device) == "cpu"
+    )
