@@ -7,7 +7,7 @@ import hf_sparse
 from hf_sparse.bits.views import Spec, as_bits
 from hf_sparse.formats import FORMATS
 from hf_sparse.formats.huffman import layout
-from tests.tensors import any_bits, assert_same_bits, fitted, normal
+from tests.tensors import assert_same_bits, fitted, normal
 
 pytestmark = [
     pytest.mark.gpu,

@@ -27,7 +27,13 @@ PER_TILE = tl.constexpr(layout.PER_TILE)
 
 @triton.jit
 def _open_rows(
-    sections: tl.tuple, rows: tl.tensor, row: tl.tensor, places: tl.tensor, cols: tl.tensor, col: tl.tensor, VARIANT: tl.constexpr
+    sections: tl.tuple,
+    rows: tl.tensor,
+    row: tl.tensor,
+    places: tl.tensor,
+    cols: tl.tensor,
+    col: tl.tensor,
+    VARIANT: tl.constexpr,
 ) -> tl.tuple:
     """The block's first value, and how far after it each row's next value is."""
     first = load_starts(sections[2], sections[3], row, cols, col, PER_TILE)

@@ -14,7 +14,13 @@ from hf_sparse.kernels.plans import Sections
 
 @triton.jit
 def _open_rows(
-    sections: tl.tuple, rows: tl.tensor, row: tl.tensor, places: tl.tensor, cols: tl.tensor, col: tl.tensor, VARIANT: tl.constexpr
+    sections: tl.tuple,
+    rows: tl.tensor,
+    row: tl.tensor,
+    places: tl.tensor,
+    cols: tl.tensor,
+    col: tl.tensor,
+    VARIANT: tl.constexpr,
 ) -> tl.tuple:
     return load_words(sections[2], 4)
 

@@ -46,7 +46,9 @@ def _count_in_words(words_ptr: tl.tensor, starts: tl.tensor, lengths: tl.tensor)
     done, most = 0, tl.max(lengths)
     while done < most:
         at = done + tl.arange(0, COUNTED_AT_ONCE)[None, :]
-        counts += count_onward(tl.load(words_ptr + starts[:, None] + at, at < lengths[:, None], other=0))
+        counts += count_onward(
+            tl.load(words_ptr + starts[:, None] + at, at < lengths[:, None], other=0)
+        )
         done += COUNTED_AT_ONCE
     return tl.sum(counts, axis=1).to(tl.int32)
 

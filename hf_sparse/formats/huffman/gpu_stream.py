@@ -66,7 +66,9 @@ def _decode_stream_kernel(
 
     # Whole vectors are loaded, since the section is padded to 16 bytes. The padding is not counted.
     at = _items(BLOCK // GROUP, 4)
-    first = tl.load(first_ptr + program * (WEIGHTS // GROUP) + at, at < tl.cdiv(groups, 4) * 4, other=0)
+    first = tl.load(
+        first_ptr + program * (WEIGHTS // GROUP) + at, at < tl.cdiv(groups, 4) * 4, other=0
+    )
     first = tl.where(at < groups, first, 0)
     raw_ptr += program * (WEIGHTS * RAW_BITS // 32)
     if RAW_BITS == 8:

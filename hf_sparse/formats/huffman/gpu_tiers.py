@@ -10,6 +10,8 @@ import triton.language as tl
 
 from hf_sparse.formats.huffman import layout
 from hf_sparse.kernels.on_gpu.instructions import (
+    all_of,
+    choose_bits,
     count_ones,
     device_function,
     funnel_right,
@@ -18,8 +20,6 @@ from hf_sparse.kernels.on_gpu.instructions import (
     pick_bytes,
     side_by_side,
     word_at,
-    all_of,
-    choose_bits,
 )
 
 BLOCK = tl.constexpr(layout.BLOCK)

@@ -18,7 +18,13 @@ __all__ = ["decode", "encode", "multiply"]
 
 @triton.jit
 def _open_rows(
-    sections: tl.tuple, rows: tl.tensor, row: tl.tensor, places: tl.tensor, cols: tl.tensor, col: tl.tensor, VARIANT: tl.constexpr
+    sections: tl.tuple,
+    rows: tl.tensor,
+    row: tl.tensor,
+    places: tl.tensor,
+    cols: tl.tensor,
+    col: tl.tensor,
+    VARIANT: tl.constexpr,
 ) -> tl.tuple:
     return ()
 

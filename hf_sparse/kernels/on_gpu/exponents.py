@@ -4,7 +4,13 @@ import triton
 import triton.language as tl
 
 from hf_sparse.kernels import exponents
-from hf_sparse.kernels.on_gpu.instructions import device_function, funnel_right, halves, pick_bytes, side_by_side
+from hf_sparse.kernels.on_gpu.instructions import (
+    device_function,
+    funnel_right,
+    halves,
+    pick_bytes,
+    side_by_side,
+)
 from hf_sparse.kernels.on_gpu.products import dot
 
 # The sections that make up a kernel's `escapes`.

@@ -85,7 +85,8 @@ def in_own_register(word: tl.tensor) -> tl.tensor:
     """
     if targets_ptx():
         return tl.inline_asm_elementwise(
-            "{ .reg .b32 one; mov.b32 one, %lanemask_eq; popc.b32 one, one; mul.lo.u32 $0, $1, one; }",
+            "{ .reg .b32 one; mov.b32 one, %lanemask_eq; popc.b32 one, one;"
+            " mul.lo.u32 $0, $1, one; }",
             "=r,r",
             [word],
             tl.uint32,
@@ -118,7 +119,12 @@ def add_byte(total: tl.tensor, word: tl.tensor, shift: tl.tensor, SCALE: tl.cons
     """`total` plus SCALE times the byte of `word` that starts at bit `shift`."""
     if targets_ptx() and total.dtype == tl.int32:
         return tl.inline_asm_elementwise(
-            "dp4a.u32.u32 $0, $1, $2, $3;", "=r,r,r,r", [word, SCALE << shift, total], tl.int32, True, 1
+            "dp4a.u32.u32 $0, $1, $2, $3;",
+            "=r,r,r,r",
+            [word, SCALE << shift, total],
+            tl.int32,
+            True,
+            1,
         )
     else:
         return total + (word >> shift & 0xFF).to(total.dtype) * SCALE
