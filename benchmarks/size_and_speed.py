@@ -66,7 +66,7 @@ def rivals(weight: torch.Tensor) -> Iterator[Rival]:
     yield Rival("dense", "dense", weight, _dense)
     for format in FORMATS:
         pruned = pruned_for(format, weight)
-        for matmul in matmuls_of(format):
+        for matmul in matmuls_of(format, weight.device):
             yield Rival(format, matmul, pruned, functools.partial(_ours, format, matmul))
     yield Rival("ZipNN", "peer", weight, _zipnn)
     yield Rival("compressed-tensors", "peer", pruned_for("bitmask", weight), _compressed_tensors)

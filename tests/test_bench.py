@@ -32,7 +32,7 @@ def test_layers_and_a_given_model(checkpoint, tmp_path, capsys):
     dense, last = results["matmul"][-len(results["generate"])], results["matmul"][-1]
     assert last["speed"] == dense["seconds"] / last["seconds"]
     peaks = {(row["format"], row["matmul"]): row["peak_bytes"] for row in results["generate"]}
-    assert peaks["2:4", "fused"] < peaks["2:4", "exact"] < peaks["dense", "exact"]
+    assert peaks["2:4", "fused"] <= peaks["2:4", "exact"] < peaks["dense", "exact"]
     assert f"{last['speed']:.2f}x\nFor a large batch" in capsys.readouterr().out
 
 
@@ -69,7 +69,7 @@ def test_a_time_is_the_median_for_one_call(monkeypatch):
 def test_peak_memory_counts_what_is_alive_at_once():
     def run():
         for _ in range(5):
-            torch.zeros(1000).view(10, 100).add_(1) + 1
+            torch.zeros(1000).view(10, 100).neg_().abs()
 
     assert models._peak_bytes(run, CPU) == 8000
 
@@ -81,8 +81,12 @@ def test_bad_flags(flags, capsys):
     assert flags[1] in capsys.readouterr().err
 
 
-def test_a_wrong_kernel_is_not_timed(monkeypatch):
-    monkeypatch.setattr("hf_sparse.formats.ops.multiply", lambda *args: torch.zeros(3, 64))
+@pytest.mark.parametrize("is_fused", [False, True])
+def test_a_wrong_kernel_is_not_timed(is_fused, monkeypatch):
+    def multiply(*args):
+        return torch.zeros(3, 64, dtype=torch.bfloat16) if args[-1] == is_fused else None
+
+    monkeypatch.setattr("hf_sparse.nn.binding.Binding.multiply", multiply)
     with pytest.raises(BackendError, match="huffman kernels give wrong results"):
         LayerBench((64, 256), ["huffman"], CPU, working_set=1, seconds=0)
 

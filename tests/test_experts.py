@@ -4,6 +4,7 @@ import torch
 import hf_sparse
 from hf_sparse import SparseWarning
 from hf_sparse.formats import CompressedTensor
+from hf_sparse.nn.binding import Binding
 from tests.foreign import read_folder
 from tests.models import PRUNING, formats, load_compressed, notes, outputs, prune_like
 from tests.tensors import assert_same_bits
@@ -42,6 +43,7 @@ def test_a_step_decodes_only_the_experts_that_it_uses(
     select, asked = CompressedTensor.select, []
     monkeypatch.setattr(CompressedTensor, "select", lambda *a: asked.append(a[1]) or select(*a))
     monkeypatch.delattr(CompressedTensor, "decompress")
+    monkeypatch.setattr(Binding, "multiply", lambda *args, **named: None)  # It would decode none.
     chosen = torch.tensor([[6, 1], [1, 4]], device=device)
     x, shares = (torch.rand(2, n, dtype=torch.bfloat16, device=device) for n in (64, 2))
     assert_same_bits(model(x, chosen, shares), dense(x, chosen, shares))

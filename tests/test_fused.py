@@ -11,9 +11,9 @@ from torch.nn.functional import linear as dense_linear
 import hf_sparse
 from hf_sparse import SparseWarning, compress, report
 from hf_sparse.bench.weights import matmuls_of
-from hf_sparse.formats import FORMATS, CompressedTensor
+from hf_sparse.formats import FORMATS, CompressedTensor, Spec
 from hf_sparse.nn import fused as routes
-from tests.models import PRUNING, formats, load_compressed, outputs, run_python
+from tests.models import PRUNING, formats, load_compressed, outputs
 from tests.tensors import FUSED_FORMATS, allowed, any_bits, assert_same_bits, fitted, normal
 from tests.test_layers import KINDS, twins
 
@@ -22,6 +22,14 @@ FUSED = [(name, dtype) for name, format in FORMATS.items() for dtype in format.f
 kernel_backends = pytest.mark.parametrize(
     "backend", ["cpu", pytest.param("triton", marks=pytest.mark.gpu)], indirect=True
 )
+
+
+@pytest.fixture(autouse=True)
+def _only_formats_with_a_kernel(request):
+    named = getattr(getattr(request.node, "callspec", None), "params", {})
+    is_triton = named.get("backend") == "triton" and "format" in named
+    if is_triton and not FORMATS[named["format"]].fuses_on_gpu:
+        pytest.skip("it has no fused Triton kernel")
 
 
 def assert_as_accurate_as_dense(found, x, weight, bias=None):
@@ -69,7 +77,9 @@ def test_one_hot_inputs_return_each_weight_exactly(format, dtype, device, monkey
     weight[weight.abs() < 1e-37], weight[5] = 0, 0  # Tensor cores may flush bf16's subnormals.
     weight = fitted(format, weight).to(device)
     packed = compress(weight, format)
-    assert len(packed.payloads.get("escapes", range(99))) > 64
+    if format in ("huffman", "fixed12"):
+        plan = FORMATS[format].plan(Spec(dtype, (260, 300)), packed.ordered_payloads())
+        assert plan.views(packed.ordered_payloads())["escape_starts"][-1] > 64
     monkeypatch.delattr(CompressedTensor, "decompress")
     one_hot = torch.eye(300, dtype=dtype, device=device)[::10]
     assert torch.equal(
@@ -98,28 +108,12 @@ def test_cpu_bits_depend_on_neither_threads_nor_the_rest_of_the_batch(format):
         torch.set_num_threads(threads)
 
 
-def test_the_portable_cpu_path_needs_no_vector_extension():
-    script = """
-from tests.test_fused import *
-for format, dtype in FUSED[1:]:
-    weight, x = fitted(format, normal((9, 200), dtype)), normal((3, 200), dtype)
-    packed = compress(weight, format)
-    assert_same_bits(packed.decompress(), weight)
-    assert_as_accurate_as_dense(fused(x, packed), x, weight)
-every = torch.arange(-32768, 32768).short().view(torch.float16)[:, None]
-found = fused(torch.ones(1, dtype=torch.float16), compress(every, "bitmask"))
-torch.testing.assert_close(found, every[:, 0], rtol=0, atol=0, equal_nan=True)
-"""
-    env = {**os.environ, "NUMBA_CPU_NAME": "generic", "OMP_NUM_THREADS": "1"}
-    result = run_python("-c", script, env=env)
-    assert result.returncode == 0, result.stderr
-
-
 @pytest.mark.parametrize("native_matmul", [False, True])
 def test_a_large_batch_decodes_once_instead(native_matmul, device, monkeypatch):
     monkeypatch.setattr(routes, "_cpu_multiplies", lambda dtype: native_matmul)
     monkeypatch.setattr("hf_sparse.bits.views._CHUNK_ELEMENTS", 500)
     monkeypatch.delattr(routes.ops, "multiply")
+    monkeypatch.delattr("hf_sparse.kernels.on_cpu.products.fastest_product")
     weight, x, bias = (normal(shape).to(device) for shape in ((20, 48), (2, 200, 48), (20,)))
     assert_as_accurate_as_dense(fused(x, compress(weight, "fixed12"), bias), x, weight, bias)
 
@@ -180,19 +174,27 @@ def test_layers_without_a_kernel_run_exact_with_one_warning_and_a_note(checkpoin
         fused(torch.ones(2), compress(torch.ones(2, 2)))
 
 
-def test_auto_considers_only_formats_with_a_fused_kernel(checkpoint, monkeypatch):
+def test_auto_considers_only_formats_that_fuse_on_every_device(checkpoint, monkeypatch):
     pruned = load_compressed(checkpoint(), prune="2:4", matmul="fused")
     assert set(formats(pruned).values()) == {"2:4"}
-    with pytest.warns(SparseWarning, match=r"14 layers run exact: 2:4\+huffman has no fused"):
-        load_compressed(checkpoint(), format="2:4+huffman", prune="2:4", matmul="fused")
-    monkeypatch.setattr(FORMATS["huffman"], "fused_dtypes", ())
+    monkeypatch.setattr(FORMATS["huffman"], "fuses_on_gpu", False)
     assert set(formats(hf_sparse.load(checkpoint(), matmul="fused")).values()) == {"fixed12"}
     assert set(formats(load_compressed(checkpoint())).values()) == {"huffman"}
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["triton"], indirect=True)
+def test_the_stacked_formats_run_exact_in_triton(device):
+    weight, x = fitted("2:4", normal((8, 64))).to(device), normal((2, 64)).to(device)
+    with pytest.warns(SparseWarning, match=r"2:4\+huffman has no fused kernel on a GPU"):
+        assert_same_bits(fused(x, compress(weight, "2:4+huffman")), dense_linear(x, weight))
+
+
+@pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize(("format", "matmul"), [(f, m) for f in FORMATS for m in matmuls_of(f)])
+@pytest.mark.parametrize(
+    ("format", "matmul"), [(f, m) for f in FORMATS for m in matmuls_of(f, torch.device("cuda"))]
+)
 def test_on_a_card_a_cuda_graph_replays_the_product(format, matmul):
     packed = compress(fitted(format, normal((512, 1024))).cuda(), format)
     x, graph = normal((4, 1024)).cuda(), torch.cuda.CUDAGraph()

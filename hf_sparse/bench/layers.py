@@ -65,7 +65,7 @@ class LayerBench:
         dense = [functools.partial(torch.nn.functional.linear, x, w) for w in self.dense[used]]
         rivals: dict[tuple[str, str], Sequence[Call]] = {(DENSE, EXACT): dense}
         for name, copies in self.packed.items():
-            for matmul in matmuls_of(name):
+            for matmul in matmuls_of(name, self._device):
                 rivals[name, matmul] = [
                     functools.partial(linear, x, copy, matmul=matmul) for copy in copies[used]
                 ]
@@ -87,8 +87,12 @@ def _checked(format: str, weight: torch.Tensor) -> CompressedTensor:
     """A kernel's speed means nothing if it is wrong on this device."""
     packed, x = compress(weight, format), normal_weight(3, weight.shape[1]).to(weight.device)
     expected = x.float() @ weight.float().T
-    error = (linear(x, packed, matmul=matmuls_of(format)[-1]) - expected).norm()
-    if not (torch.equal(packed.decompress(), weight) and error <= 0.01 * expected.norm()):
+    error = (linear(x, packed, matmul=matmuls_of(format, weight.device)[-1]) - expected).norm()
+    if not (
+        torch.equal(packed.decompress(), weight)
+        and torch.equal(linear(x, packed), torch.nn.functional.linear(x, weight))
+        and error <= 0.01 * expected.norm()
+    ):
         raise BackendError(
             f"The {format} kernels give wrong results on {weight.device}. Do not use them there, "
             "and please report it."

@@ -1,14 +1,13 @@
 """Times generation, and measures its memory, for a model dense and in each format."""
 
+import itertools
 import time
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 import transformers
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from torch.profiler import ProfilerActivity, profile
 
 from hf_sparse.bench.layers import Row
 from hf_sparse.bench.timing import wait_for
@@ -39,7 +38,7 @@ def generating(
     dense = _measure(load(source, **kwargs), tokens, runs)
     yield {"format": DENSE, "matmul": EXACT, **dense, "speed": 1.0}
     for format in formats:
-        for matmul in matmuls_of(format):
+        for matmul in matmuls_of(format, device):
             config = SparseConfig(format, prune=FORMATS[format].typical_sparsity, matmul=matmul)
             result = _measure(load(source, quantization_config=config, **kwargs), tokens, runs)
             speed = result["tokens_per_second"] / dense["tokens_per_second"]
@@ -65,7 +64,8 @@ def _measure(model: Any, tokens: int, runs: int) -> Row:
         return time.perf_counter() - start
 
     held = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
-    peak = held + _peak_bytes(lambda: seconds_for(tokens), model.device)  # This also warms up.
+    seconds_for(2)  # Compiles the kernels, and checks their orders of summation.
+    peak = held + _peak_bytes(lambda: seconds_for(tokens), model.device)
     best = min(seconds_for(tokens) for _ in range(runs))
     return {"tokens_per_second": tokens / best, "peak_bytes": peak}
 
@@ -77,29 +77,10 @@ def _peak_bytes(run: Callable[[], Any], device: torch.device) -> int:
         before = torch.cuda.memory_allocated(device)
         run()
         return torch.cuda.max_memory_allocated(device) - before
-    with _LiveTensors() as live:
+    # torch keeps no such count for the CPU, and the process's own size includes mapped files.
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as recording:
         run()
-    return live.peak
-
-
-class _LiveTensors(TorchDispatchMode):
-    """torch keeps no such count for the CPU, and the process's own size includes mapped files."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.now = self.peak = 0
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = op(*args, **(kwargs or {}))
-        for storage in _storages(result) - _storages((args, kwargs)):
-            self._add(storage.nbytes())
-            weakref.finalize(storage, self._add, -storage.nbytes())
-        return result
-
-    def _add(self, nbytes: int) -> None:
-        self.now += nbytes
-        self.peak = max(self.peak, self.now)
-
-
-def _storages(values: Any) -> set[torch.UntypedStorage]:
-    return {leaf.untyped_storage() for leaf in tree_leaves(values) if torch.is_tensor(leaf)}
+    results: Any = recording.profiler
+    changes = [event for event in results.kineto_results.events() if event.name() == "[memory]"]
+    changes.sort(key=lambda event: event.start_ns())
+    return max(itertools.accumulate((event.nbytes() for event in changes), initial=0))

@@ -4,11 +4,12 @@ import torch
 
 from hf_sparse.formats import FORMATS
 from hf_sparse.nn.functional import EXACT, FUSED
+from hf_sparse.nn.fused import fuses_on
 from hf_sparse.pruning.magnitude import prune_by_magnitude
 
 
-def matmuls_of(format: str) -> tuple[str, ...]:
-    return (EXACT, FUSED) if FORMATS[format].fused_dtypes else (EXACT,)
+def matmuls_of(format: str, device: torch.device) -> tuple[str, ...]:
+    return (EXACT, FUSED) if fuses_on(FORMATS[format], device) else (EXACT,)
 
 
 def pruned_for(format: str, weight: torch.Tensor) -> torch.Tensor:

@@ -90,7 +90,7 @@ def _model(args: Namespace, formats: list[str], device: torch.device) -> list[Ro
         rows = generating(
             source, formats, device, args.tokens, args.runs, trust_remote_code=trusted
         )
-        variants = 1 + sum(len(matmuls_of(format)) for format in formats)
+        variants = 1 + sum(len(matmuls_of(format, device)) for format in formats)
         return list(tqdm(rows, total=variants, desc="Generating"))
 
 

@@ -10,13 +10,20 @@ from torch import nn
 from hf_sparse.bits.views import count_nonzero, dtype_name
 from hf_sparse.formats import DENSE
 from hf_sparse.integration.notes import why_dense
+from hf_sparse.nn.module import local_tensor
 from hf_sparse.nn.slots import Slot, own_slots, weight_slots
 from hf_sparse.text import readable_size, table
+
+_HEADINGS = "Layer", "Format", "Dtype", "Shape", "Sparsity", "Bytes", "Bits/weight", "Route", "Note"
 
 
 @dataclasses.dataclass(frozen=True)
 class LayerReport:
-    """One weight matrix. `sparsity` is the fraction of zeros, or None while it is offloaded."""
+    """One weight matrix.
+
+    `sparsity` is the fraction of zeros. `route` is how a compressed weight is used for one token:
+    "in-kernel", "decode", "fused" or "lookup". Both are None while the weight is offloaded.
+    """
 
     name: str
     format: str
@@ -26,6 +33,7 @@ class LayerReport:
     nbytes: int
     dense_nbytes: int
     note: str
+    route: str | None = None
 
     @property
     def weights(self) -> int:
@@ -88,9 +96,10 @@ class Report:
         )
 
     def __str__(self) -> str:
-        rows = [("Layer", "Format", "Dtype", "Shape", "Sparsity", "Bytes", "Bits/weight", "Note")]
-        rows += [_cells(layer) for layer in self.layers]
-        return f"{table(rows, '<<<>>>><')}\n\n{self.summary()}"
+        rows = [_HEADINGS, *map(_cells, self.layers)]
+        if not any(layer.route for layer in self.layers):  # As for files, which nothing runs.
+            rows = [(*row[:-2], row[-1]) for row in rows]
+        return f"{table(rows, '<<<>>>><<'[: len(rows[0])])}\n\n{self.summary()}"
 
     __repr__ = __str__
 
@@ -109,7 +118,7 @@ def report(model: nn.Module) -> Report:
             if id(tensor) in seen:
                 continue
             seen.add(id(tensor))
-            local = tensor.to_local() if hasattr(tensor, "to_local") else tensor  # This rank's.
+            local = local_tensor(tensor)
             if tensor.dim() < 2:
                 other_nbytes += local.nbytes
             else:
@@ -138,19 +147,21 @@ def _dense_row(name: str, tensor: torch.Tensor, note: str) -> LayerReport:
 
 def _compressed_row(name: str, slot: Slot) -> LayerReport:
     compressed = slot.stored
+    is_here = compressed.device.type != "meta"
     return LayerReport(
         name.removesuffix(".weight"),
         compressed.format,
         tuple(slot.weight.shape),
         dtype_name(compressed.unscaled().dtype),
-        None if compressed.device.type == "meta" else sparsity_of(compressed.decompress()),
+        sparsity_of(compressed.decompress()) if is_here else None,
         compressed.nbytes,
         compressed.shape.numel() * compressed.dtype.itemsize,
         f"runs exact: {reason}" if (reason := slot.module.why_exact()) else "",
+        slot.module.route(slot.attribute) if is_here else None,
     )
 
 
-def _cells(layer: LayerReport) -> tuple[str, str, str, str, str, str, str, str]:
+def _cells(layer: LayerReport) -> tuple[str, ...]:
     return (
         layer.name,
         layer.format,
@@ -159,5 +170,6 @@ def _cells(layer: LayerReport) -> tuple[str, str, str, str, str, str, str, str]:
         "?" if layer.sparsity is None else f"{layer.sparsity:.1%}",
         f"{layer.nbytes:,}",
         f"{layer.bits_per_weight:.2f}",
+        layer.route or "",
         layer.note,
     )

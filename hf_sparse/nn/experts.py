@@ -16,7 +16,7 @@ from transformers.integrations import moe
 from hf_sparse.formats import CompressedTensor
 from hf_sparse.formats.ops import is_unobserved
 from hf_sparse.nn.functional import DECODE, FUSED, IN_KERNEL
-from hf_sparse.nn.module import CompressedModule, to_dense, weight_property
+from hf_sparse.nn.module import CompressedModule, local_tensor, to_dense, weight_property
 from hf_sparse.nn.undecoded import Experts, Undecoded
 
 _WEIGHTS = ("gate_up_proj", "up_proj", "down_proj")
@@ -49,19 +49,34 @@ class CompressedExperts(CompressedModule):
     def forward(self, *args: Any, **kwargs: Any) -> torch.Tensor:
         if kwargs:  # Models differ in what they call them.
             args = inspect.signature(self._dense_class.forward).bind(self, *args, **kwargs).args[1:]
-        stored = {name: self.stored(name) for name in self._held}
-        held = {key for names in self._payload_names.values() for _, key in names}
-        dense = {n: p for n, p in self._parameters.items() if p is not None and n not in held}
+        stored, dense = {name: self.stored(name) for name in self._held}, self._dense_parameters()
         if torch.is_grad_enabled() and any(t.requires_grad for t in (*args, *dense.values())):
             # Decoding again in the backward pass, so that no dense weight is kept for it.
-            return checkpoint(self._run, stored, dense, False, *args, use_reentrant=False)
-        return self._run(stored, dense, is_unobserved(args[0]), *args)
+            return checkpoint(self._run, stored, {}, dense, *args, use_reentrant=False)
+        return self._run(stored, self._for_kernels(stored, args[0]), dense, *args)
+
+    def _dense_parameters(self) -> dict[str, Any]:
+        held = {key for names in self._payload_names.values() for _, key in names}
+        return {n: p for n, p in self._parameters.items() if p is not None and n not in held}
+
+    def _for_kernels(
+        self, stored: Mapping[str, CompressedTensor], hidden: torch.Tensor
+    ) -> dict[str, Experts]:
+        """The weights that a CPU kernel may multiply without decoding them first."""
+        if not is_unobserved(hidden):
+            return {}
+        bindings, dtype = {name: self.bound(name)[0] for name in stored}, self.dtype_for(hidden)
+        return {
+            name: Experts(weight, bindings[name], self.transposed)
+            for name, weight in stored.items()
+            if bindings[name].has_kernel and weight.dtype == dtype
+        }
 
     def _run(
         self,
-        stored: dict[str, CompressedTensor],
+        stored: Mapping[str, CompressedTensor],
+        for_kernels: Mapping[str, Experts],
         dense: Mapping[str, torch.Tensor],
-        may_skip_decoding: bool,
         hidden: torch.Tensor,
         chosen: torch.Tensor,
         *rest: Any,
@@ -82,9 +97,8 @@ class CompressedExperts(CompressedModule):
         replaced: dict[str, Any] = {**dense, "num_experts": len(numbers)}
         dtype = self.dtype_for(hidden)
         for name, weight in stored.items():
-            if may_skip_decoding and weight.dtype == dtype and self.bound(name)[0].has_kernel:
-                experts = Experts(weight, self.bound(name)[0], self.transposed)
-                replaced[name] = Undecoded(experts, wanted.tolist())
+            if name in for_kernels:
+                replaced[name] = Undecoded(for_kernels[name], wanted.tolist())
             else:
                 replaced[name] = to_dense(weight.select(wanted), dtype, self.transposed)
         return forward(_Subset(self, replaced), hidden, chosen, *rest)
@@ -97,11 +111,18 @@ class CompressedExperts(CompressedModule):
 
     def route(self, name: str) -> str:
         """Found by running one token, since only the model's implementation knows its ops."""
-        weight, top = self.stored(name), getattr(self.config, "num_experts_per_tok", 1)
-        if not self.bound(name)[0].has_kernel or weight.dtype != self.compute_dtype:
-            return DECODE
         stored = {own: self.stored(own) for own in self._held}
-        ...
+        if not self.bound(name)[0].has_kernel:
+            return DECODE
+        width = self.down_proj.shape[2 if self.transposed else 1]
+        hidden = torch.zeros((1, width), dtype=self.compute_dtype, device="cpu")
+        count = min(getattr(self.config, "num_experts_per_tok", None) or 1, len(self.down_proj))
+        chosen = torch.arange(count, device="cpu")[None]
+        for_kernels = self._for_kernels(stored, hidden)
+        with torch.no_grad():
+            dense = {n: local_tensor(p) for n, p in self._dense_parameters().items()}
+            self._run(stored, for_kernels, dense, hidden, chosen, hidden.new_ones(chosen.shape))
+        return DECODE if name not in for_kernels or for_kernels[name].was_decoded else IN_KERNEL
 
     def why_exact(self) -> str | None:
         return "experts have no fused kernel" if self.matmul == FUSED else None

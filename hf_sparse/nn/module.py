@@ -10,8 +10,8 @@ from torch import nn
 
 from hf_sparse.errors import CheckpointError, warn
 from hf_sparse.formats import PARTS, CompressedTensor, Stored
-from hf_sparse.nn.state import checked_payloads
 from hf_sparse.nn.binding import Binding
+from hf_sparse.nn.state import checked_payloads
 from hf_sparse.nn.weight import ReadOnlyWeight, refuse_write
 
 
@@ -27,6 +27,11 @@ def to_dense(decoded: torch.Tensor, dtype: torch.dtype, transposed: bool = False
     """As the dense module would hold it."""
     decoded = decoded if decoded.dtype == dtype else decoded.to(dtype)
     return transpose(decoded) if transposed else decoded
+
+
+def local_tensor(tensor: Any) -> torch.Tensor:
+    """This rank's slice, under tensor parallelism."""
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
 
 
 def weight_property(name: str) -> Any:

@@ -27,7 +27,7 @@ class Experts:
     """One weight of a module of experts, during one call."""
 
     def __init__(self, stored: CompressedTensor, binding: Binding, transposed: bool) -> None:
-        self.stored, self.transposed = stored, transposed
+        self.stored, self.transposed, self.was_decoded = stored, transposed, False
         self._binding, self._payloads = binding, stored.ordered_payloads()
 
     def multiply(self, expert: int, x: Tensor, bias: Tensor | None, op: Any) -> Tensor | None:
@@ -36,6 +36,7 @@ class Experts:
         return self._binding.multiply(self._payloads, x, bias, op, matrix=expert)
 
     def decode(self, experts: Sequence[int]) -> Tensor:
+        self.was_decoded = True
         chosen = self.stored.select(torch.tensor(experts, dtype=torch.int64, device="cpu"))
         return to_dense(chosen, chosen.dtype, self.transposed)
 
@@ -114,7 +115,7 @@ def _is_operand(weight: Any, dims: int, has_inputs_last: bool, x: Any) -> bool:
 
 @functools.cache
 def _dense_op(run: Callable[..., Tensor], transposed: bool, is_flipped: bool, *more: int) -> Any:
-    """`run` as the order check calls it: one object for each kind of call, with the same strides."""
+    """`run` as the order check calls it. Checks are kept by op, so each kind of call has one."""
 
     def op(x: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
         held = to_dense(matrix, matrix.dtype, transposed)

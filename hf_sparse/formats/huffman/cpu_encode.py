@@ -35,7 +35,7 @@ from hf_sparse.kernels.on_cpu.vectors import (
 )
 from hf_sparse.kernels.plans import Sections
 
-_FIRST_ORDER, _SECOND_ORDER = (np.tile(np.uint8(own), 2) for own in (FIRST_ORDER, range(GROUP)))
+_FIRST_ORDER, _SECOND_ORDER = np.tile(np.array([FIRST_ORDER, range(GROUP)], np.uint8), 2)
 
 # For each eight flags, the shuffle that gathers the flagged bytes at the start.
 _FLAGS = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")

@@ -71,7 +71,7 @@ def encode(matrix: torch.Tensor) -> Sections:
 @inner_kernel
 def _spread_natively(codes: np.ndarray, values: np.ndarray, out: np.ndarray, vector: int) -> None:
     """Writes 32 weights of 16 bits."""
-    word, flags = np.int64(load_i32(codes, 4 * vector)), 0
+    word, flags = np.int64(load_i32(codes, 4 * vector)), np.int64(0)
     for value in range(2):
         # In each nibble, 1 << position: its low bit chooses 1 or 2, and its high bit moves that up.
         low = 0x11111111 + (word >> 2 * value & 0x11111111)

@@ -82,7 +82,7 @@ def fold(typing_context: Any, vector: Any) -> Any:
 
 
 @inner_kernel
-def bits_of(value: float) -> int:
+def bits_of(value: float) -> Any:
     return np.int64(np.float32(value).view(np.uint32))
 
 

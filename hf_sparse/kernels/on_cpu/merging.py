@@ -1,4 +1,4 @@
-"""Makes weights from symbols, raw bits and escapes in numba. kernels/exponents.py describes them."""
+"""Makes weights from symbols, raw bits and escapes in numba, as kernels/exponents.py says."""
 
 from typing import Any
 

@@ -7,7 +7,7 @@ never assumed. Each call that differs in any of those is tried anew, on the data
 import functools
 import math
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -42,7 +42,7 @@ class Call(NamedTuple):
     has_bias: bool
 
 
-_C = torch._C
+_C: Any = torch._C
 # The switches by which torch chooses a matmul on the CPU.
 _SWITCHES = (
     torch.get_num_threads,
