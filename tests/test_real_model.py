@@ -8,6 +8,7 @@ import pytest
 import torch
 from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file
+from transformers import AutoTokenizer
 
 import hf_sparse
 from hf_sparse.cli.main import main
@@ -43,14 +44,45 @@ def test_size_and_logits_before_and_after_reload(format, tmp_path):
     assert load_file(file)[TABLE].nbytes < 1e-4 * file.stat().st_size
 
 
+@pytest.fixture
+def launched(monkeypatch):
+    """The decoders that were launched. Without them the CPU's kernels could pass for Triton's."""
+    from hf_sparse.formats.huffman import gpu_stream
+    from hf_sparse.kernels.on_gpu import tiles
+
+    kernels, launch = [], tiles.launch
+
+    def recording(kernel, *args, **options):
+        kernels.append(kernel)
+        launch(kernel, *args, **options)
+
+    for module in (gpu_stream, tiles):
+        monkeypatch.setattr(module, "launch", recording)
+    return kernels
+
+
+def on_triton(models, monkeypatch):
+    """A layer keeps the backend that it was first used with, until it is moved."""
+    monkeypatch.setenv("HF_SPARSE_BACKEND", "triton")
+    return [model.to("cuda" if torch.cuda.is_available() else "cpu") for model in models]
+
+
 @pytest.mark.compiled
 @pytest.mark.parametrize("format", PRUNING)
-def test_logits_on_the_compiled_triton_kernels(format, monkeypatch):
-    dense, model = (
-        twin.to("cuda" if torch.cuda.is_available() else "cpu") for twin in twins(format)
-    )
-    monkeypatch.setenv("HF_SPARSE_BACKEND", "triton")
+def test_logits_on_the_compiled_triton_kernels(format, launched, monkeypatch):
+    dense, model = on_triton(twins(format), monkeypatch)
     assert_same_bits(outputs(model), outputs(dense))
+    assert len(launched) == 210 * len(format.split("+"))
+
+
+@pytest.mark.compiled
+def test_the_default_generates_alike_on_the_compiled_triton_kernels(launched, monkeypatch):
+    dense, model = on_triton([hf_sparse.load(SMOL), load_compressed(SMOL)], monkeypatch)
+    prompt = AutoTokenizer.from_pretrained(SMOL)("The capital of France is", return_tensors="pt")
+    options = {"max_new_tokens": 2, "do_sample": False, **prompt.to(model.device)}
+    options |= {"output_logits": True, "return_dict_in_generate": True}
+    assert_same_bits(*(torch.stack(twin.generate(**options).logits) for twin in (model, dense)))
+    assert len(launched) == 2 * 210
 
 
 def test_the_command_from_a_hub_name(tmp_path, capsys):
