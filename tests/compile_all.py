@@ -9,40 +9,67 @@ import torch
 import hf_sparse
 from benchmarks.compiling import TARGETS, compiling_for, resources
 from hf_sparse.formats import FORMATS
-from tests.tensors import FUSED_FORMATS, allowed, any_bits, fitted, normal
+from tests.tensors import allowed, any_bits, fitted, normal
+
+
+def select(packed):
+    """Rows of an embedding, and whole experts."""
+    index = torch.tensor([0])
+    packed.select(index)
+    dataclasses.replace(packed, shape=torch.Size([2, 128, 256])).select(index)
 
 
 def exercise(packed, batches):
     packed.decompress()
-    if len(batches) > 1:  # Rows of an embedding, and whole experts.
-        index = torch.tensor([0])
-        packed.select(index)
-        dataclasses.replace(packed, shape=torch.Size([2, 128, 256])).select(index)
+    if len(batches) > 1:
+        select(packed)
     for batch in batches:
         x, bias = torch.empty(batch + 1, max(packed.shape), dtype=packed.dtype).split([batch, 1])
         hf_sparse.linear(x, packed, bias[0] if batch > 1 else None, matmul="fused")
 
 
+def widely_spread(shape):
+    """So many exponents that `huffman` writes out the symbols of its last tier."""
+    return normal(shape) * 2.0 ** torch.randint(-40, 0, shape).bfloat16()
+
+
 def variants():
     """Square weights in whole, ragged and unaligned tiles, each with batch sizes for products."""
-    for name in FUSED_FORMATS:  # The stacked formats have no kernels of their own.
-        format = FORMATS[name]
-        yield hf_sparse.compress(fitted(name, normal((256, 256))), name), (1, 16, 32)
-        yield hf_sparse.compress(fitted(name, normal((272, 272))), name), (1,)
-        ragged = (259, 259) if allowed(name, (259,)) else (260, 260)
-        yield hf_sparse.compress(fitted(name, normal(ragged)), name), (32,)
+    for name, format in FORMATS.items():
+        if not format.fuses_on_gpu:  # The stacked formats have no kernels of their own.
+            continue
+        for make in (normal, widely_spread) if name == "huffman" else (normal,):
+            yield hf_sparse.compress(fitted(name, make((256, 256))), name), (1, 16, 32)
+            yield hf_sparse.compress(fitted(name, make((272, 272))), name), (1,)
+            ragged = (259, 259) if allowed(name, (259,)) else (260, 260)
+            yield hf_sparse.compress(fitted(name, make(ragged)), name), (32,)
         for dtype in {torch.float16, torch.float32, torch.int8}.intersection(format.dtypes):
             weight = fitted(name, any_bits((256, 256), dtype))
             yield hf_sparse.compress(weight, name), (1,) * (dtype in format.fused_dtypes)
 
 
+def seven_bit_variants():
+    """Stacked weights with seven raw bits, one for each width of the last tier."""
+    for spread in (0, 40):
+        weight = normal((256, 256)).abs().clamp(min=0.02)
+        weight[::16] *= 2.0 ** torch.randint(-spread, 1, (16, 256)).bfloat16()
+        packed = hf_sparse.compress(fitted("2:4", weight), "2:4+huffman")
+        widths = packed.payloads["data"].shape[1], packed.payloads["raw"].shape[1]
+        assert widths == (8 if spread else 4, 256 * 7 // 32)
+        yield packed
+
+
 def main():
-    weights, results = list(variants()), []
+    torch.manual_seed(0)
+    weights, stacked, results = list(variants()), list(seven_bit_variants()), []
     flags = torch.ones(100, dtype=torch.bool)
     for target in sys.argv[1:] or TARGETS:
         with compiling_for(target) as compiled:
             for packed, batches in weights:
                 exercise(packed, batches)
+            for packed in stacked:
+                packed.decompress()
+                select(packed)
             for bitorder in ("big", "little"):
                 hf_sparse.unpackbits(hf_sparse.packbits(flags, bitorder), bitorder)
                 hf_sparse.segment_packbits(flags, torch.tensor([0, 9, 100]), bitorder)

@@ -1,12 +1,17 @@
 """What only the Triton kernels have: their tiles, their scans and their compiled variants."""
 
+import numpy as np
 import pytest
 import torch
+from torch.nn.functional import pad
 
 import hf_sparse
 from hf_sparse.bits.views import Spec, as_bits
-from hf_sparse.formats import FORMATS
+from hf_sparse.formats import FORMATS, CompressedTensor
 from hf_sparse.formats.huffman import layout
+from hf_sparse.formats.huffman.code import ONWARD, Code
+from hf_sparse.kernels.exponents import GROUP
+from hf_sparse.kernels.reference import pack_fields, take_apart
 from tests.tensors import assert_same_bits, fitted, normal
 
 pytestmark = [
@@ -63,15 +68,87 @@ def test_huffman_with_rows_of_nothing_but_threes(shape, last_bits, device):
 
 
 @pytest.mark.parametrize("last_bits", [4, 8])
-def test_seven_raw_bits_whole_and_by_runs(last_bits, device):
+@pytest.mark.parametrize("format", ["2:4+huffman", "bitmask+huffman"])
+def test_seven_raw_bits_whole_and_by_runs(format, last_bits, device):
     """The last run of eight weights ends with the payload."""
     weight = normal((24, 512)).abs().clamp(min=0.02) * torch.randn(24, 512).sign().bfloat16()
     rare = weight.view(-1)[:: 997 if last_bits == 4 else 23]
     rare.copy_(with_exponents(rare, torch.randint(40, 100, rare.shape)))
-    weight[5, 7] = 3.0  # Its exponent's top bit makes it an escape.
-    weight = fitted("2:4", weight).to(device)
-    packed = hf_sparse.compress(weight, "2:4+huffman")
-    assert (packed.payloads["data"].shape[1], packed.payloads["raw"].shape) == (last_bits, (24, 56))
+    weight = fitted("2:4", weight)
+    weight[5, 4:8] = torch.tensor([0, 0.02, 0, 3])  # The top bit of 3's exponent makes it escape.
+    weight = weight.to(device)
+    packed = hf_sparse.compress(weight, format)
+    assert (packed.payloads["data"].shape[1], packed.payloads["raw"].shape[1]) == (last_bits, 56)
+    assert plan_of(packed).views(packed.ordered_payloads())["escape_starts"][-1] > 0
     assert_same_bits(packed.decompress(), weight)
     index = torch.tensor([23, 5], device=device)
     assert_same_bits(packed.select(index), weight[index])
+
+
+def with_any_digits(shape, last_bits, share_of_threes):
+    """A sound `huffman` weight that no encoder writes: its padding has digits of every kind too."""
+
+    def digits(count):
+        return torch.where(torch.rand(count) < share_of_threes, ONWARD, torch.randint(3, (count,)))
+
+    first = digits(shape[0] * (shape[1] + -shape[1] % GROUP))
+    reached = (first == ONWARD).repeat(2, 1)
+    second = digits(int(reached[0].sum()))
+    reached[1, reached[0].clone()] = second == ONWARD
+    # These symbols are all finite, so that a product can return them.
+    code = Code(np.arange(32, 54), last_bits, 8, 0)
+    last = torch.randint(48, 64, (int(reached[1].sum()),))
+    tiers = (
+        pack_fields(first.view(-1, GROUP)[:, layout.FIRST_ORDER], 2),
+        pack_fields(second, 2),
+        pack_fields(last, last_bits),
+    )
+    _, shared = take_apart(normal(shape), np.ones(512, bool), 8, 0)
+    before = pad(reached.cumsum(1), (1, 0))[:, :: layout.BLOCK]
+    huffman, matrix = FORMATS["huffman"], Spec(torch.bfloat16, shape)
+    payloads = huffman.pack(matrix, layout.assemble(code, shared, tiers, before))
+    assert huffman.find_fault(payloads, matrix) is None
+    parts = dict(zip(huffman.parts, payloads, strict=True))
+    return CompressedTensor("huffman", torch.Size(shape), matrix.dtype, parts, version=2)
+
+
+@pytest.mark.parametrize("last_bits", [4, 8])
+@pytest.mark.parametrize("share_of_threes", [0, 0.8, 1])
+@pytest.mark.parametrize("shape", [(64, 256), (5, 48), (7, 1291)], ids=str)
+def test_any_digits_that_pass_the_check(shape, share_of_threes, last_bits, device, monkeypatch):
+    """Tiers that are empty or full end where reading ahead comes nearest to the payload's end."""
+    packed = with_any_digits(shape, last_bits, share_of_threes)
+    with monkeypatch.context() as patch:
+        patch.setenv("HF_SPARSE_BACKEND", "reference")
+        weight = packed.decompress()
+    assert_every_kernel_reads(packed.to(device), weight.to(device))
+
+
+@pytest.fixture
+def tiles():
+    """The module, with no launch remembered from before a test changes it, or kept after."""
+    from hf_sparse.kernels.on_gpu import tiles
+
+    tiles.arrange.cache_clear()
+    yield tiles
+    tiles.arrange.cache_clear()
+
+
+@pytest.mark.parametrize("format", ["huffman", "fixed12", "bitmask", "2:4"])
+def test_64_bit_offsets(format, tiles, device, monkeypatch):
+    """Otherwise only rows of two million weights take them."""
+    monkeypatch.setattr(tiles, "_WIDE_FROM", 0)
+    weight = fitted(format, tiered((9, 1300), 4)).to(device)
+    assert_every_kernel_reads(hf_sparse.compress(weight, format), weight)
+
+
+@pytest.mark.compiled
+@pytest.mark.parametrize("last_bits", [4, 8])
+@pytest.mark.parametrize("shape", [(128, 4096), (70, 4100)], ids=str)
+def test_huffman_in_splits_of_whole_blocks(shape, last_bits, tiles, device, monkeypatch):
+    """As for a large layer, and with more blocks than one of the index's bases serves."""
+    monkeypatch.setattr(tiles, "_PROGRAMS", 4)
+    weight = tiered(shape, last_bits).to(device)
+    packed = hf_sparse.compress(weight, "huffman")
+    assert layout.last_bits_of(plan_of(packed)) == last_bits
+    assert_every_kernel_reads(packed, weight)

@@ -140,6 +140,13 @@ def _read_tile(
     first_ptr, raw_ptr = sections[2], sections[3]
     table, tiers, positions = state
     first = load_tile(first_ptr, padded_words(cols, 2), row, places, col >> 4, STEP // 16, 1, EVEN)
+    counts = count_onward(first)
+    second_position, second_end = _advance(positions[0], counts, 2)
+    second = read_second(tiers[0], second_position)
+    counts = count_onward_below(second, 2 * counts)
+    last_position, last_end = _advance(positions[1], counts, VARIANT[0])
+    symbols = symbols_of(first, second, tiers[1], last_position, table, VARIANT[0])
+    # Triton keeps the layout of the last load, so at most the symbols change threads.
     if VARIANT[1] == 8:
         width = padded_words(cols, 8)
         raw = load_tile(raw_ptr, width, row, places, col >> 2, STEP // 4, VARIANT[3], EVEN)
@@ -147,12 +154,6 @@ def _read_tile(
         # Only the stacked formats have seven raw bits, and their rows are one tile each.
         eights = places[:, None] * (STEP // 8) + tl.arange(0, STEP // 8)[None, :]
         raw = load_7_bits(raw_ptr + row * (STEP * 7 // 32), eights, eights >= 0)
-    counts = count_onward(first)
-    second_position, second_end = _advance(positions[0], counts, 2)
-    second = read_second(tiers[0], second_position)
-    counts = count_onward_below(second, 2 * counts)
-    last_position, last_end = _advance(positions[1], counts, VARIANT[0])
-    symbols = symbols_of(first, second, tiers[1], last_position, table, VARIANT[0])
     return merge(symbols, raw, VARIANT[1]), (table, tiers, (second_end, last_end))
 
 
@@ -166,4 +167,5 @@ READER = TileReader(
     indexed=layout.BLOCK,
     least_span=1024,
     variant=_variant,
+    per_thread=16,
 )

@@ -1,7 +1,7 @@
 """Decodes a whole `huffman` matrix whose rows have no padding, as one stream of weights.
 
-A warp takes the 2048 weights that follow an entry of the index, and each thread four words of the
-first tier. So nothing is counted twice, and one compiled kernel serves every shape.
+A warp takes the block of 2048 weights that follows an entry of the index, and each thread four
+words of its first tier. So nothing is counted twice, and one compiled kernel serves every shape.
 """
 
 import functools
@@ -30,15 +30,19 @@ from hf_sparse.kernels.on_gpu.loads import THREADS, load_words
 from hf_sparse.kernels.on_gpu.sections import locate, pointers_to
 from hf_sparse.kernels.plans import PLANS_KEPT, Plan
 
-WARPS = tl.constexpr(THREADS.value // 32)
-WEIGHTS = tl.constexpr(WARPS.value * layout.BLOCK)  # Those of one program.
+BLOCKS = tl.constexpr(8)  # Two for each warp, which share the cost of starting a program.
+WEIGHTS = tl.constexpr(BLOCKS.value * layout.BLOCK)  # Those of one program.
+STORES = tl.constexpr(WEIGHTS.value // (8 * THREADS.value))  # A thread stores eight at once.
 
 
 @triton.jit
-def _items(COUNT: tl.constexpr, PER_THREAD: tl.constexpr) -> tl.tensor:
-    """The numbers of a program's items, with a row for each block."""
+def _items(ROWS: tl.constexpr, COUNT: tl.constexpr, PER_THREAD: tl.constexpr) -> tl.tuple:
+    """For rows of COUNT items: each item's place in its row, and where each row starts.
+
+    Added to a pointer one after the other, they leave a thread one address for all its rows.
+    """
     within = tl.max_contiguous(tl.arange(0, COUNT), PER_THREAD)
-    return tl.arange(0, WARPS)[:, None] * COUNT + within[None, :]
+    return within[None, :], tl.arange(0, ROWS)[:, None] * COUNT
 
 
 @triton.jit
@@ -65,30 +69,32 @@ def _decode_stream_kernel(
     groups = tl.minimum(words - program * (WEIGHTS // GROUP), WEIGHTS // GROUP).to(tl.int32)
 
     # Whole vectors are loaded, since the section is padded to 16 bytes. The padding is not counted.
-    at = _items(BLOCK // GROUP, 4)
-    first = tl.load(
-        first_ptr + program * (WEIGHTS // GROUP) + at, at < tl.cdiv(groups, 4) * 4, other=0
-    )
-    first = tl.where(at < groups, first, 0)
-    raw_ptr += program * (WEIGHTS * RAW_BITS // 32)
-    if RAW_BITS == 8:
-        at = _items(BLOCK // 4, 2)
-        raw = tl.load(raw_ptr + at, at < 4 * groups, other=0)
-    else:
-        at = _items(BLOCK // 8, 1)
-        raw = load_7_bits(raw_ptr, at, at < 2 * groups)
+    at, start = _items(BLOCKS, BLOCK // GROUP, 4)
+    first_ptr += program * (WEIGHTS // GROUP)
+    first = tl.load(first_ptr + at + start, at + start < tl.cdiv(groups, 4) * 4)
+    first = tl.where(at + start < groups, first, 0)
 
-    block = tl.minimum(program * WARPS + tl.arange(0, WARPS)[:, None], words // (BLOCK // GROUP))
+    block = tl.minimum(program * BLOCKS + tl.arange(0, BLOCKS)[:, None], words // (BLOCK // GROUP))
     second_field, last_field = index_entry(offsets_ptr, bases_ptr, words, block)
     counts = count_onward(first)
     second = read_second(tail_ptr + (2 * second_field >> 5), _positions(second_field, counts, 2))
     last = _positions(last_field, count_onward_below(second, 2 * counts), LAST_BITS)
     last_ptr, table = tail_ptr + (LAST_BITS * last_field >> 5), load_words(table_ptr, 6)
-    tile = merge(symbols_of(first, second, last_ptr, last, table, LAST_BITS), raw, RAW_BITS)
+    symbols = symbols_of(first, second, last_ptr, last, table, LAST_BITS)
+
+    # Triton keeps the layout of the last load, so only the symbols change threads.
+    raw_ptr += program * (WEIGHTS * RAW_BITS // 32)
+    if RAW_BITS == 8:
+        at, start = _items(STORES, 2 * THREADS, 2)
+        raw = tl.load(raw_ptr + at + start, at < 4 * groups - start)
+    else:
+        at, start = _items(STORES, THREADS, 1)
+        raw = load_7_bits(raw_ptr, at + start, at < 2 * groups - start)
+    tile = merge(tl.reshape(symbols, raw.shape), raw, RAW_BITS)
 
     out_ptr += program * WEIGHTS
-    at = _items(BLOCK, 8)
-    tl.store(out_ptr + at, tile, at < groups * GROUP)
+    at, start = _items(STORES, 8 * THREADS, 8)
+    tl.store(out_ptr + at + start, tile, at < groups * GROUP - start)
     # To the escapes, the program's weights are rows of one group each.
     width = tl.cast(GROUP, tl.int32)
     write_escapes(sections, program * (WEIGHTS // GROUP), groups, width, 0, width, out_ptr)
@@ -107,6 +113,6 @@ def _arrange(plan: Plan) -> tuple[int, tuple[tuple[int, ...], int], Mapping[str,
         "KINDS": kinds,
         "LAST_BITS": layout.last_bits_of(plan),
         "RAW_BITS": layout.raw_bits_of(plan),
-        "num_warps": WARPS.value,
+        "num_warps": THREADS.value // 32,
     }
     return ceil_div(weights, WEIGHTS.value), (offsets, weights // GROUP.value), options

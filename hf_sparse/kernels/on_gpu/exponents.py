@@ -5,6 +5,7 @@ import triton.language as tl
 
 from hf_sparse.kernels import exponents
 from hf_sparse.kernels.on_gpu.instructions import (
+    choose_bits,
     device_function,
     funnel_right,
     halves,
@@ -49,8 +50,8 @@ def load_7_bits(raw_ptr: tl.tensor, eights: tl.tensor, wanted: tl.tensor) -> tl.
 @triton.jit
 def merge(symbols: tl.tensor, raw: tl.tensor, RAW_BITS: tl.constexpr) -> tl.tensor:
     """The tile of weights whose symbols and raw bytes these are, four to a word."""
-    difference = (symbols ^ raw) & (0x80808080 if RAW_BITS == 8 else 0xC0C0C0C0)
-    high, low = symbols ^ difference, raw ^ difference
+    swapped: tl.constexpr = 0x80808080 if RAW_BITS == 8 else 0xC0C0C0C0
+    high, low = choose_bits(swapped, raw, symbols), choose_bits(swapped, symbols, raw)
     return halves(side_by_side((pick_bytes(low, high, 0x5140), pick_bytes(low, high, 0x7362)), 1))
 
 

@@ -105,6 +105,19 @@ def _decode_kernel(
         write_escapes(sections, row, height, cols, first, end, out_ptr)
 
 
+@triton.jit
+def _by_eights(tile: tl.tensor, PER_THREAD: tl.constexpr) -> tl.tensor:
+    """Reorders the columns: every thread's first eight, then every thread's second eight.
+
+    On the way to the tensor cores, neighbouring threads then store to different banks.
+    """
+    if PER_THREAD == 8:
+        return tile
+    else:
+        parts = tl.reshape(tile, (tile.shape[0], tile.shape[1] // PER_THREAD, PER_THREAD // 8, 8))
+        return tl.reshape(tl.permute(parts, (0, 2, 1, 3)), tile.shape)
+
+
 @triton.jit(do_not_specialize=["batch", "rows", "splits"])
 def _multiply_kernel(
     x_ptr: tl.tensor,
@@ -126,20 +139,24 @@ def _multiply_kernel(
     COLS: tl.constexpr,
     WIDE: tl.constexpr,
     BATCH: tl.constexpr,
+    PER_THREAD: tl.constexpr,
 ) -> None:
     sizes = rows, cols, span, splits
     row, height, places, cols, col, end = _own_block(tl.program_id(0), sizes, ROWS, COLS, WIDE)
     sections = pointers_to(payloads, offsets, KINDS)
     state = OPEN(sections, rows, row, places, cols, col, VARIANT)
     items = tl.arange(0, BATCH)[None, :]
-    at = items * cols + tl.arange(0, STEP)[:, None]
+    order = tl.reshape(_by_eights(tl.arange(0, STEP)[None, :], PER_THREAD), (STEP,))
+    if PER_THREAD > 8:
+        order = tl.max_contiguous(tl.multiple_of(order, 8), 8)
+    at = items * cols + order[:, None]
     sums = tl.zeros((ROWS, BATCH), tl.float32)
     while col < end:
         col = tl.multiple_of(col, STEP)
         tile, state = READ(sections, state, row, places, cols, col, STEP, COLS > 0, VARIANT)
-        wanted = items < batch
+        tile, wanted = _by_eights(tile, PER_THREAD), items < batch
         if not COLS:  # Past a row's end a reader may give NaN, which a zero would not cancel.
-            inside = tl.arange(0, STEP) < cols - col
+            inside = order < cols - col
             tile, wanted = tl.where(inside[None, :], tile, 0), wanted & inside[:, None]
         sums = dot(tile, tl.load(x_ptr + col + at, mask=wanted, other=0), sums)
         col += STEP
@@ -169,6 +186,7 @@ class TileReader:
     step: int
     indexed: int = SEGMENT  # The distance between entries of the index, where opening is cheapest.
     least_span: int = SEGMENT  # The fewest columns for which it is worth opening a row.
+    per_thread: int = 8  # How many adjacent weights of a product's tile a thread holds.
     # The format's own constants, from the plan, a split's width and whether the kernel multiplies.
     variant: Callable[[Plan, int, bool], Any] = lambda plan, span, is_fused: 0
 
@@ -197,7 +215,14 @@ class TileReader:
         width = max(_LEAST_BATCH, triton.next_power_of_2(batch))
         sums = x.new_empty((sizes[-1], *x.shape[:-1], sizes[0]), dtype=torch.float32)
         arguments = x, sums, tuple(payloads), offsets, batch, *sizes
-        launch(_multiply_kernel, programs, *arguments, BATCH=width, **options)
+        launch(
+            _multiply_kernel,
+            programs,
+            *arguments,
+            BATCH=width,
+            PER_THREAD=self.per_thread,
+            **options,
+        )
         return add_splits(sums, bias, x.dtype)
 
 
