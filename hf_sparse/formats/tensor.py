@@ -67,12 +67,13 @@ class CompressedTensor:
         """Whether it is in the layout that is written today, the only one with fast kernels."""
         return self.format == DENSE or self.version == CURRENT[self.format].version
 
-    def upgraded(self) -> "CompressedTensor":
-        """The same weight in the same format, in that format's current layout."""
-        if self.is_current:
+    def upgraded(self, format: str | None = None) -> "CompressedTensor":
+        """The same weight in the current layout of `format`, which is its own by default."""
+        format = format or self.format
+        if self.is_current and format == self.format:
             return self
         values = self.unscaled().decompress()
-        stored = encode_as(values.view(matrix_shape(self.shape)), self.format, self.shape)
+        stored = encode_as(values.view(matrix_shape(self.shape)), format, self.shape)
         if self.scaling is None:
             return stored
         grids = self.scaling.grids(self.payloads, Spec(self.dtype, tuple(self.shape)))

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 import torch
 from transformers.core_model_loading import ConversionOps, WeightConverter
 
-from hf_sparse.bits.views import as_bits, dtype_name
+from hf_sparse.bits.views import as_bits
 from hf_sparse.errors import FormatError, warn
 from hf_sparse.formats import (
     AUTO,
@@ -18,7 +18,7 @@ from hf_sparse.formats import (
 )
 from hf_sparse.integration.config import SparseConfig
 from hf_sparse.integration.mismatches import check_shape, untied_error
-from hf_sparse.integration.notes import note_dense, why_dense
+from hf_sparse.integration.notes import note_dense, why_dense, why_no_gain
 from hf_sparse.integration.selection import SHARDED, Target, is_sharded, select_targets
 from hf_sparse.integration.tying import tie_payloads
 from hf_sparse.interop.writing import spill
@@ -137,7 +137,7 @@ class CompressWeights(ConversionOps):
             ) from None
         if compressed is None:
             pruned = (matrix.mT if target.slot.is_transposed else matrix).contiguous()
-            return self._leave_dense(name, pruned, slots, _why_no_gain(matrix.dtype))
+            return self._leave_dense(name, pruned, slots, why_no_gain(matrix.dtype))
         for slot in slots:
             note_dense(slot, None)
             # Transformers places the payloads itself, on a device or on disk.
@@ -196,10 +196,3 @@ def _check_tied(weight: torch.Tensor, held: CompressedTensor, group: tuple[str, 
     decoded = held.decompress().to(weight.device)
     if not ((as_bits(decoded) == as_bits(weight)) | (decoded == weight)).all():
         raise untied_error(group)
-
-
-def _why_no_gain(dtype: torch.dtype) -> str:
-    if dtype in FORMATS["huffman"].dtypes:
-        return "no format is smaller"
-    remedy = "Prune it, or pass dtype=torch.bfloat16 (which rounds)"
-    return f"{dtype_name(dtype)} with too few zeros. {remedy}"

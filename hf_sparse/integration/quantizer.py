@@ -22,6 +22,7 @@ from hf_sparse.integration.mismatches import check_shape
 from hf_sparse.integration.names import model_names, without_converters
 from hf_sparse.integration.nesting import compressed_parts, contents_of
 from hf_sparse.integration.notes import note_dense
+from hf_sparse.integration.old_state_dicts import accept_old_payloads
 from hf_sparse.integration.origin import origin_of, public_name
 from hf_sparse.integration.parallel import Reslicing, follow_class_changes, is_distributed
 from hf_sparse.integration.planning import decoding_nbytes, estimated_nbytes
@@ -153,6 +154,7 @@ class SparseQuantizer(HfQuantizer):
             loading.reslicing.finish(model, self.quantization_config.matmul)
         upgrade_weights(model, loading.found)
         self._settle_dense_tensors(model, loading.expected)
+        accept_old_payloads(model)
 
         modules = dict.fromkeys(slot.module for slot in compressed_slots(model).values())
         if modules:

@@ -69,7 +69,8 @@ def find_weights(
             f"does not list. {REMEDY}"
         )
     guards = [key for key, entry in manifest.items() if isinstance(entry, Stored)]
-    expect_unused(model, [*guards, NOTICE, TABLE], conversions)
+    notices = [key for key in stored if key.endswith(NOTICE)]  # Each compressed part has its own.
+    expect_unused(model, [*guards, *notices, TABLE], conversions)
     return found
 
 

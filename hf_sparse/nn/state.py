@@ -1,43 +1,81 @@
-"""Finds a compressed weight in a state dict, in the current layout of its format or an earlier."""
+"""Finds a compressed weight in a state dict, in the current layout of its format or an earlier.
 
+A state dict has no manifest, so the names of a weight's parts tell its layout. "auto" chooses by
+size, and sizes differ between versions. So a weight of an earlier version may be in another format
+than the one that the same settings give today, and is converted to that too.
+"""
+
+import contextlib
 from collections.abc import Mapping
 
 import torch
 
-from hf_sparse.errors import CheckpointError
-from hf_sparse.formats import LAYOUTS, CompressedTensor, Spec, Stored, upgrade
+from hf_sparse.errors import CheckpointError, FormatError
+from hf_sparse.formats import DENSE, LAYOUTS, CompressedTensor, Spec, Stored, upgrade
 
 _CONVERTED = "_hf_sparse_converted"
 
+Payloads = Mapping[str, torch.Tensor]
+
 
 def checked_payloads(
-    replaced: CompressedTensor, given: Mapping[str, torch.Tensor], assigns: bool
+    replaced: CompressedTensor, given: Payloads, assigns: bool
 ) -> dict[str, torch.Tensor]:
-    """Returns `given` in the layout of `replaced`, or raises unless it is one whole, sound weight.
-
-    A state dict has no manifest, so the names of the parts tell their version.
-    """
+    """Returns `given` in the layout of `replaced`. Raises unless it is one whole, sound weight."""
     held = Stored.describing(replaced)
-    versions = sorted((version for name, version in LAYOUTS if name == held.format), reverse=True)
-    possible = [held._replace(version=version) for version in versions]
-    stored = max(possible, key=lambda own: len(given.keys() & set(own.parts)))
+    stored = _earlier_layout(held, given) or _nearest_layout(held, given)
     if strays := sorted(given.keys() - set(stored.parts)):
         raise CheckpointError(
             f"it has {', '.join(strays)}, but the parts of {held.format} version {stored.version} "
             f"are {', '.join(stored.parts)}"
         )
-    stored.check({part: Spec(own.dtype, tuple(own.shape)) for part, own in given.items()})
-    if any(own.is_meta for own in given.values()):
-        if stored != held:
-            raise CheckpointError(f"it is version {stored.version}, and has no values to convert")
+    stored.check(_specs(given))
+    if stored == held:
+        if not any(own.is_meta for own in given.values()):
+            stored.check_structure({part: own.detach() for part, own in given.items()})
         return dict(given)
+    old = _checked_weight(stored, given)
+    try:
+        converted = upgrade(old, held.format).to(old.device).payloads
+    except FormatError:
+        raise CheckpointError(f"it is {old.format}, and does not fit {held.format}") from None
+    return _shared_if_tied(replaced, converted) if assigns else converted
+
+
+def earlier_weight(matrix: Spec, given: Payloads) -> CompressedTensor | None:
+    """The weight of this dtype and shape that `given` holds, if it is in an earlier layout."""
+    stored = _earlier_layout(Stored(DENSE, matrix), given)
+    return None if stored is None else _checked_weight(stored, given)
+
+
+def _specs(given: Payloads) -> dict[str, Spec]:
+    return {part: Spec(own.dtype, tuple(own.shape)) for part, own in given.items()}
+
+
+def _earlier_layout(held: Stored, given: Payloads) -> Stored | None:
+    """The one, of any format, whose parts have exactly these names, dtypes and shapes."""
+    for format, version in LAYOUTS:
+        stored = held._replace(format=format, version=version)
+        if not stored.is_current and given.keys() == set(stored.parts):
+            with contextlib.suppress(CheckpointError):
+                stored.check(_specs(given))
+                return stored
+    return None
+
+
+def _nearest_layout(held: Stored, given: Payloads) -> Stored:
+    """The version of the held format that has most of these parts. On a tie, the latest."""
+    versions = sorted((version for name, version in LAYOUTS if name == held.format), reverse=True)
+    possible = [held._replace(version=version) for version in versions]
+    return max(possible, key=lambda own: len(given.keys() & set(own.parts)))
+
+
+def _checked_weight(stored: Stored, given: Payloads) -> CompressedTensor:
+    if any(own.is_meta for own in given.values()):
+        raise CheckpointError(f"it is version {stored.version}, and has no values to convert")
     payloads = {part: given[part].detach() for part in stored.parts}
     stored.check_structure(payloads)
-    if stored == held:
-        return dict(given)
-    old = stored.holding(payloads)
-    converted = upgrade(old).to(old.device).payloads
-    return _shared_if_tied(replaced, converted) if assigns else converted
+    return stored.holding(payloads)
 
 
 def _shared_if_tied(
