@@ -24,13 +24,15 @@ import hf_sparse
 from hf_sparse import CheckpointError
 from hf_sparse.bits.views import as_bits
 from hf_sparse.cli.main import main as command
+from hf_sparse.formats import Stored
 from hf_sparse.integration import checksums
 from hf_sparse.integration.checkpoint import open_checkpoint
 from hf_sparse.integration.manifest import manifest_from_json
 from tests.foreign import read_folder, write_folder
-from tests.models import PRUNING, load_compressed
-from tests.tensors import assert_same_bits
+from tests.models import PRUNING, RELEASED, load_compressed
+from tests.tensors import assert_same_bits, sections_of
 
+VERSION_1 = ("huffman", "fixed12", "bitmask", "2-4", "bitmask-huffman", "2-4-huffman", "8-bit")
 SETTINGS = ("quantization_config", "dfloat11_config")
 ODD_VALUES = [None, 0, -1, 1, 2, 3, 2**31, 2**63, 0.5, "", "x", "int8", "float16", "plain", "2:4"]
 ODD_VALUES += ["huffman", "re:(a*)*b", "(", [], [0], [1, 1], [2**40, 2**40], {}, True]
@@ -54,7 +56,7 @@ def write_originals(root):
     with contextlib.suppress(ImportError):
         write_8_bit(root)
         names += ["ct8", "native8"]
-    return [root / name for name in names]
+    return [root / name for name in names] + [RELEASED / name for name in VERSION_1]
 
 
 def write_8_bit(root):
@@ -80,19 +82,37 @@ def reseal(tensors, config):
     tensors[checksums.TABLE] = checksums.pack_table(rows)
 
 
+def mutate_values(chooser, bits):
+    limits = torch.iinfo(bits.dtype)
+    at = chooser.choice([0, len(bits) - 1, chooser.randrange(len(bits))])
+    nearby = int(bits[at]) + chooser.choice([-64, -1, 1, 64])
+    flipped = int(bits[at]) ^ 1 << chooser.randrange(limits.bits - 1)
+    value = chooser.choice([limits.min, limits.max, -1, 0, nearby, flipped, flipped])
+    count = chooser.choice([1, 1, 1, 9, len(bits)])
+    bits[at : at + count] = min(max(value, limits.min), limits.max)
+
+
+def current_weights(tensors, config):
+    """The entry of each weight in today's layout, and the key of each of its payloads."""
+    saved = config.get("quantization_config", {}).get("manifest")
+    for name, entry in manifest_from_json(saved).items() if saved else ():
+        if isinstance(entry, Stored) and entry.is_current and f"{name}_data" in tensors:
+            yield entry, {part: f"{name}_{part}" for part in entry.parts}
+
+
+def mutate_section(chooser, tensors, entry, keys):
+    """An index is so small a part of its payload that a change at random would seldom hit it."""
+    tensors |= {key: tensors[key].clone() for key in keys.values()}
+    sections = sections_of(entry.holding({part: tensors[key] for part, key in keys.items()}))
+    mutate_values(chooser, sections[chooser.choice(sorted(sections))].view(-1))
+
+
 def mutate_tensors(chooser, tensors):
     key, other = (chooser.choice(sorted(tensors)) for _ in range(2))
     tensor = tensors[key] = tensors[key].clone()
     bits, kind = as_bits(tensor).view(-1), chooser.randrange(12)
-    limits = torch.iinfo(bits.dtype)
     if kind < 7 and len(bits):
-        at = chooser.choice([0, len(bits) - 1, chooser.randrange(len(bits))])
-        nearby = int(bits[at]) + chooser.choice([-64, -1, 1, 64])
-        flipped = int(bits[at]) ^ 1 << chooser.randrange(limits.bits - 1)
-        value = chooser.choice([limits.min, limits.max, -1, 0, nearby, flipped, flipped])
-        bits[at : at + chooser.choice([1, 1, 1, 9, len(bits)])] = min(
-            max(value, limits.min), limits.max
-        )
+        mutate_values(chooser, bits)
     elif kind == 7 and tensor.dim():
         tensors[key] = chooser.choice([tensor[:-1], tensor[:0], torch.cat([tensor, tensor[:1]])])
     elif kind == 8:
@@ -100,7 +120,7 @@ def mutate_tensors(chooser, tensors):
     elif kind == 9:
         tensors[key], tensors[other] = tensors[other], tensor
     elif kind == 10:
-        tensors[f"{key}_{chooser.choice(['codes', 'scale'])}"] = tensor.clone()
+        tensors[f"{key}_{chooser.choice(['codes', 'raw', 'scale', 'scales'])}"] = tensor.clone()
     else:
         del tensors[key]
 
@@ -144,7 +164,9 @@ class Fuzzer:
         chooser = random.Random(seed)
         original = checkpoint, tensors, config, _ = chooser.choice(self.originals)
         tensors, config, kind = dict(tensors), copy.deepcopy(config), chooser.random()
-        if kind < 0.65:
+        if kind < 0.3 and (weights := list(current_weights(tensors, config))):
+            mutate_section(chooser, tensors, *chooser.choice(weights))
+        elif kind < 0.65:
             mutate_tensors(chooser, tensors)
         elif kind < 0.8:
             mutate_settings(chooser, config)
@@ -192,7 +214,7 @@ def run_kernels(model):
             stored = stored.unscaled()
             assert stored.decompress().shape == stored.shape
             stored.select(torch.tensor([stored.shape[0] - 1, 0], device=stored.device))
-            if stored.dtype in hf_sparse.formats.LAYOUTS[stored.format].fused_dtypes:
+            if stored.dtype in hf_sparse.formats.CURRENT[stored.format].fused_dtypes:
                 x = torch.ones(stored.shape[1], dtype=stored.dtype, device=stored.device)
                 hf_sparse.linear(x, stored, matmul="fused")
 

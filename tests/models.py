@@ -1,6 +1,7 @@
 """Tiny random models, and what the tests do with them."""
 
 import copy
+import dataclasses
 import json
 import subprocess
 import sys
@@ -14,6 +15,7 @@ from hf_sparse import SparseConfig, report
 from hf_sparse.formats import FORMATS
 
 ROOT = Path(__file__).parent.parent
+RELEASED = ROOT / "tests" / "released"
 PRUNING = {name: format.typical_sparsity for name, format in FORMATS.items()}
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUERY = "model.layers.0.self_attn.q_proj"
@@ -43,7 +45,7 @@ ARCHITECTURES = {
     # These two would take another path if they knew of the quantizer, or write to their weights.
     "falcon_mamba": (
         "FalconMambaForCausalLM",
-        {"vocab_size": 96, "hidden_size": 64, "num_hidden_layers": 1, "time_step_rank": 8},
+        {"vocab_size": 96, "hidden_size": 64, "num_hidden_layers": 1, "time_step_rank": 16},
         4,
     ),
     "rwkv": ("RwkvForCausalLM", {"vocab_size": 96, "hidden_size": 64, "num_hidden_layers": 2}, 10),
@@ -124,6 +126,12 @@ def outputs(model):
 
 def formats(model):
     return {layer.name: layer.format for layer in report(model).compressed_layers}
+
+
+def without_routes(sizes):
+    """A report as `inspect` gives it. A route depends on the machine, so files have none."""
+    layers = tuple(dataclasses.replace(layer, route=None) for layer in sizes.layers)
+    return dataclasses.replace(sizes, layers=layers)
 
 
 def notes(model):

@@ -2,8 +2,8 @@
 
 import torch
 
-from hf_sparse.bits.views import as_bits, bits_dtype
-from hf_sparse.formats import FORMATS
+from hf_sparse.bits.views import Spec, as_bits, bits_dtype, matrix_shape
+from hf_sparse.formats import CURRENT, FORMATS
 
 FORMAT_DTYPES = [(name, dtype) for name, format in FORMATS.items() for dtype in format.dtypes]
 FUSED_FORMATS = [name for name, format in FORMATS.items() if format.fused_dtypes]
@@ -42,6 +42,17 @@ def expected_back(format, tensor):
 
 def allowed(format, shape):
     return not is_two_four(format) or (len(shape) > 0 and shape[-1] % 4 == 0)
+
+
+def plan_of(packed):
+    packed = packed.unscaled()
+    matrix = Spec(packed.dtype, matrix_shape(packed.shape))
+    return CURRENT[packed.format].plan(matrix, packed.ordered_payloads())
+
+
+def sections_of(packed):
+    """Views of the payloads, so writing to one changes `packed`."""
+    return plan_of(packed).views(packed.ordered_payloads())
 
 
 def assert_same_bits(found, expected):

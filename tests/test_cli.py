@@ -10,7 +10,7 @@ import hf_sparse
 from hf_sparse.formats import FORMATS
 from hf_sparse.pruning.methods import METHODS
 from tests.commands import TEMPLATE
-from tests.models import QUERY, edit_config, edit_tensors, formats, run_python
+from tests.models import QUERY, edit_config, edit_tensors, formats, run_python, without_routes
 from tests.tensors import assert_same_bits
 
 
@@ -48,7 +48,7 @@ def test_compress_takes_the_settings_as_flags(dense, run, tmp_path):
 
 
 def test_inspect(compressed, dense, run):
-    sizes = hf_sparse.report(hf_sparse.load(compressed))
+    sizes = without_routes(hf_sparse.report(hf_sparse.load(compressed)))
     assert run("inspect", compressed).out == f"{sizes}\n"
     shown = json.loads(run("inspect", compressed, "--json").out)
     assert (shown["layers"][1]["name"], shown["layers"][1]["format"]) == (QUERY, "huffman")

@@ -5,7 +5,7 @@ import torch
 
 from hf_sparse import FormatError, compress
 from hf_sparse.formats import FORMATS
-from tests.tensors import any_bits, assert_same_bits, fitted, normal
+from tests.tensors import any_bits, assert_same_bits, fitted, normal, sections_of
 
 SHAPE = (128, 256)
 CASES = {
@@ -75,15 +75,22 @@ def test_bad_input(tensor, format, error, message):
 @pytest.mark.parametrize(
     "backend", ["cpu", pytest.param("triton", marks=pytest.mark.gpu)], indirect=True
 )
-@pytest.mark.parametrize(
-    ("format", "part", "unit"), [("huffman", "codes", 64), ("bitmask", "values", 1)]
-)
-def test_positions_past_32_bits(format, part, unit, device):
-    """Moves the payload far into a buffer whose other pages are never touched."""
+@pytest.mark.parametrize("format", ["huffman", "bitmask"])
+def test_positions_past_32_bits(format, device):
+    """Moves what the index points at far into a buffer whose other pages are never touched."""
     tensor = fitted(format, normal((5, 300), torch.bfloat16))
     packed = compress(tensor.to(device), format)
-    skipped, payload = (2**31 + 64) // unit * (2 if unit > 1 else 1), packed.payloads[part]
-    packed.payloads[part] = payload.new_empty(skipped + len(payload))
-    packed.payloads[part][skipped:] = payload
-    packed.payloads["bases"] += skipped * unit
+    data, near = packed.payloads["data"], sections_of(packed)
+    skipped = 2**29 + 64  # In words.
+    if format == "huffman":
+        near["tier_bases"] += skipped * data.new_tensor([[32], [64 // data.shape[1]]])
+        moved = near["tail"][int(near["escape_starts"][-1]) + 1 :]
+    else:
+        near["bases"] += skipped * 4
+        moved = near["values"]
+    far = data.new_empty(skipped + data.numel())
+    far[skipped:] = data.view(-1)
+    moved.zero_()
+    far[: data.numel()] = data.view(-1)
+    packed.payloads["data"] = far.view(-1, *data.shape[1:])
     assert_same_bits(packed.decompress(), tensor)

@@ -241,8 +241,8 @@ def test_the_tensors_names_are_enough_without_the_settings(tmp_path):
 def test_our_own_checkpoint_of_8_bit_weights_is_checked(sound, tmp_path):
     model = hf_sparse.load(write_folder(tmp_path / "ct", *sound))
     model.save_pretrained(tmp_path / "a")
-    edit_tensors(tmp_path / "a", lambda tensors: tensors.pop(f"{QUERY}.weight_scale"))
-    with pytest.raises(CheckpointError, match="its scale is missing"):
+    edit_tensors(tmp_path / "a", lambda tensors: tensors.pop(f"{QUERY}.weight_scales"))
+    with pytest.raises(CheckpointError, match="its scales is missing"):
         hf_sparse.load(tmp_path / "a")
     model.save_pretrained(tmp_path / "b")
     entries = lambda c: c["quantization_config"]["manifest"]["weights"]  # noqa: E731

@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 
 import hf_sparse
 from hf_sparse import CheckpointError, limits
+from hf_sparse.formats import Stored
 from hf_sparse.integration.checksums import TABLE
 from hf_sparse.interop.patterns import matches
 from tests.foreign import read_folder, write_folder
@@ -24,7 +25,7 @@ from tests.models import (
     outputs,
     run_python,
 )
-from tests.tensors import assert_same_bits
+from tests.tensors import assert_same_bits, sections_of
 
 NORM, RAW = "model.norm.weight", f"{QUERY}.weight_raw"
 KEY_RAW = RAW.replace("q_proj", "k_proj")
@@ -42,6 +43,12 @@ def tensors_with(change):
 
 def flip(name):
     return tensors_with(lambda t: t[name].view(torch.uint8).view(-1)[8].bitwise_xor_(1))
+
+
+def query_sections(tensors, model):
+    """Views of the tensors in a file that `model` was saved to."""
+    held = Stored.describing(model.get_submodule(QUERY).compressed)
+    return sections_of(held.holding({p: tensors[f"{QUERY}.weight_{p}"] for p in held.parts}))
 
 
 def entry_with(**fields):
@@ -68,7 +75,7 @@ DAMAGE = {
     "a dense tensor's bit": (flip(NORM), FILE, NORM),
     "the table's bit": (flip(TABLE), FILE, TABLE),
     "no table": (tensors_with(lambda t: t.pop(TABLE)), FILE, TABLE),
-    "a cut file": (cut, FILE, "model.layers"),
+    "a cut file": (cut, FILE, "model.embed_tokens"),
     "a missing shard": (lose_a_shard, "1.safetensors", "which holds"),
     "a missing payload": (tensors_with(lambda t: t.pop(RAW)), FILE, QUERY),
     "a missing dense tensor": (tensors_with(lambda t: t.pop(NORM)), FILE, NORM),
@@ -92,7 +99,7 @@ DAMAGE = {
         "config.json",
         "weight",
     ),
-    "a newer version": (entry_with(version=2), "config.json", QUERY),
+    "a newer version": (entry_with(version=3), "config.json", QUERY),
     "a newer key": (entry_with(rotated=True), "config.json", QUERY),
 }
 
@@ -198,8 +205,9 @@ def test_only_the_caller_can_skip_the_checksums_and_never_the_structure(saved):
     edit_config(saved, lambda config: config["quantization_config"].update(verify=["unverified"]))
     with pytest.raises(CheckpointError, match="checksum"):
         hf_sparse.load(saved)
-    assert outputs(hf_sparse.load(saved, verify=False)).isfinite().all()
-    edit_tensors(saved, lambda tensors: tensors[f"{QUERY}.weight_bases"].fill_(2**40))
+    model = hf_sparse.load(saved, verify=False)
+    assert outputs(model).isfinite().all()
+    edit_tensors(saved, lambda tensors: query_sections(tensors, model)["tier_bases"].fill_(2**40))
     with pytest.raises(CheckpointError, match="index does not fit"):
         hf_sparse.load(saved, verify=False)
 
@@ -207,17 +215,18 @@ def test_only_the_caller_can_skip_the_checksums_and_never_the_structure(saved):
 @pytest.mark.parametrize(
     ("format", "part", "index", "value"),
     [
-        ("huffman", "offsets", -1, 30000),
-        ("huffman", "bases", 0, -1),
-        ("huffman", "table", 0, 0),
-        ("huffman", "table", 1, 7),
-        ("huffman", "codes", slice(None), -1),
-        ("huffman", "escapes", -1, 0),
+        ("huffman", "tier_offsets", -1, 30000),
+        ("huffman", "tier_bases", 0, -1),
+        ("huffman", "table", 0, -1),
+        ("huffman", "table", 1, 7 << 24),
+        ("huffman", "first", slice(None), -1),
+        ("huffman", "tail", slice(30, None), -1),
+        ("huffman", "tail", 0, -1),
         ("fixed12", "escape_starts", 0, 9),
         ("bitmask", "mask", slice(None), 255),
         ("bitmask", "offsets", -1, -1),
         ("2:4", "positions", 5, 0x45),
-        ("2:4+huffman", "values_offsets", 3, 0),
+        ("2:4+huffman", "tier_offsets", 1, 0),
         ("bitmask+huffman", "bases", 0, 2**62),
     ],
 )
@@ -227,7 +236,7 @@ def test_a_right_checksum_does_not_excuse_a_wrong_structure(
     model = load_compressed(checkpoint(), format=format, prune=PRUNING[format])
     model.save_pretrained(tmp_path / "a")
     tensors, config = read_folder(tmp_path / "a")
-    tensors[f"{QUERY}.weight_{part}"].view(-1)[index] = value
+    query_sections(tensors, model)[part].view(-1)[index] = value
     reseal(tensors, config)
     with pytest.raises(CheckpointError, match=f"Cannot load {QUERY}.weight from .*: its "):
         hf_sparse.load(write_folder(tmp_path / "b", tensors, config))

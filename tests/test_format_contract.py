@@ -7,7 +7,7 @@ import torch
 
 from hf_sparse import FormatError, compress
 from hf_sparse.bits.views import as_bits, count_nonzero, matrix_shape
-from hf_sparse.formats import FORMATS, Spec
+from hf_sparse.formats import FORMATS, Quantized, Spec, Stored, compress_quantized
 from tests.tensors import (
     FORMAT_DTYPES,
     allowed,
@@ -23,14 +23,22 @@ SHAPES = [(), (1, 1), (1, 4), (7,), (0, 8), (8, 0), (0,), (3, 0, 4), (5, 3), (3,
 SHAPES += [(67, 331), (70, 576), (1, 1100), (2, 4500), (600, 8), (256, 512)]
 
 
+def assert_few_payloads(packed, most):
+    """Each is a copy when offloading. NCCL cannot broadcast int16, and `.to` would cast floats."""
+    assert 1 <= len(packed.payloads) <= most
+    assert {payload.dtype for payload in packed.payloads.values()} <= {torch.int32, torch.int64}
+
+
 def round_trip(format, tensor, device):
     packed = compress(tensor.to(device), format)
     assert (packed.format, packed.shape, packed.dtype) == (format, tensor.shape, tensor.dtype)
     assert {payload.device.type for payload in packed.payloads.values()} == {device.type}
-    assert not any(payload.is_floating_point() for payload in packed.payloads.values())
+    assert_few_payloads(packed, 2)
     stored = {part: Spec(p.dtype, tuple(p.shape)) for part, p in packed.payloads.items()}
     matrix = Spec(tensor.dtype, matrix_shape(tensor.shape))
     FORMATS[format].check_stored(matrix, stored)
+    if tensor.dim() > 1:
+        Stored.describing(packed).check_structure(packed.payloads)
     assert packed.nbytes >= FORMATS[format].least_nbytes(matrix, count_nonzero(tensor))
 
     back = packed.decompress()
@@ -51,6 +59,19 @@ def test_any_bits_of_any_dtype(format, dtype, device):
     tensor = any_bits((9, 268), dtype)
     as_bits(tensor)[:, ::5] = torch.iinfo(as_bits(tensor).dtype).min  # -0.0, NaN or -128
     round_trip(format, fitted(format, tensor), device)
+
+
+@pytest.mark.parametrize(("density", "format"), [(1, "plain"), (0.2, "bitmask")])
+@pytest.mark.parametrize("has_zero_point", [False, True])
+def test_8_bit_weights_add_one_payload(density, format, has_zero_point):
+    codes = fitted("bitmask", any_bits((33, 64), torch.int8), density)
+    scale, zero_point = normal((33, 1)), torch.randint(-3, 3, (33, 1)).bfloat16() * has_zero_point
+    weight = Quantized(codes, scale, zero_point if has_zero_point else None, (1, 64))
+    packed = compress_quantized(weight, "auto")
+    assert packed.format == format
+    assert_few_payloads(packed, len(packed.unscaled().payloads) + 1)
+    assert_few_payloads(packed.unscaled(), 1)
+    assert torch.equal(packed.decompress(), (codes.bfloat16() - zero_point) * scale)
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -110,7 +131,7 @@ def test_payloads_share_no_memory_with_input_or_output(format, device):
 @pytest.mark.parametrize("format", FORMATS)
 def test_decode_passes_opcheck(format, device):
     packed = compress(fitted(format, normal((4, 16))).to(device), format)
-    args = (list(packed.payloads.values()), format, packed.shape, packed.dtype)
+    args = (list(packed.payloads.values()), format, packed.version, packed.shape, packed.dtype)
     results = torch.library.opcheck(torch.ops.hf_sparse.decode.default, args)
     assert set(results.values()) == {"SUCCESS"}
 
@@ -158,7 +179,7 @@ def test_selected_rows_or_matrices(format, shape, device):
 @pytest.mark.parametrize(
     "backend", ["cpu", pytest.param("triton", marks=pytest.mark.gpu)], indirect=True
 )
-def test_selecting_writes_nothing_else(format, device, monkeypatch):
+def test_selecting_writes_nothing_else(format, backend, device, monkeypatch):
     """Not the skipped entry, and in a stacked format not most of the kept values."""
     packed, outs = compress(fitted(format, normal((20, 8, 256))).to(device), format), []
 
@@ -176,7 +197,7 @@ def test_selecting_writes_nothing_else(format, device, monkeypatch):
         patch.setattr(torch.Tensor, "new_empty", marking(torch.Tensor.new_empty))
         found = packed.select(torch.tensor([-1, 9], device=device))
     assert (found[0] == 7).all() and (found[1] != 7).all()
-    assert len(outs) == len(format.split("+"))
+    assert len(outs) == (1 if backend == "cpu" else len(format.split("+")))
     assert all((kept == 7).float().mean() > 0.7 for kept in outs[1:])
 
 
@@ -184,7 +205,7 @@ def test_selecting_writes_nothing_else(format, device, monkeypatch):
 def test_select_passes_opcheck(format, device):
     packed = compress(fitted(format, normal((4, 16))).to(device), format)
     index = torch.tensor([3, 0], device=device)
-    args = (packed.ordered_payloads(), format, packed.shape, packed.dtype, index)
+    args = (packed.ordered_payloads(), format, packed.version, packed.shape, packed.dtype, index)
     results = torch.library.opcheck(torch.ops.hf_sparse.select.default, args)
     assert set(results.values()) == {"SUCCESS"}
 

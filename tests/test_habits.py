@@ -88,7 +88,7 @@ def test_load_state_dict_never_mixes_two_weights(checkpoint):
     for state, message in (
         (dense.state_dict(), r"dequantize\(\)"),
         (load_compressed(checkpoint(), format="fixed12").state_dict(), "same formats"),
-        ({raw: torch.zeros_like(model.state_dict()[raw])}, "lacks codes"),
+        ({raw: torch.zeros_like(model.state_dict()[raw])}, "lacks data"),
     ):
         with pytest.raises(RuntimeError, match=message):
             model.load_state_dict(state, strict=False)

@@ -14,7 +14,7 @@ from transformers.pytorch_utils import Conv1D
 import hf_sparse
 from hf_sparse.formats import FORMATS, CompressedTensor
 from hf_sparse.nn.slots import Slot
-from tests.tensors import assert_same_bits, fitted, normal
+from tests.tensors import assert_same_bits, fitted, normal, plan_of
 
 KINDS = ["linear", "linear without bias", "conv1d"]
 MODES = {"grad": torch.enable_grad, "no_grad": torch.no_grad, "inference": torch.inference_mode}
@@ -89,18 +89,18 @@ def test_forward_runs_on_fake_tensors_so_it_never_reads_a_value(kind, format, ma
 def test_triton_launchers_read_no_value(format, device, monkeypatch):
     """The op's fake stands in for them above. Meta tensors have no values to wait for."""
     packed = hf_sparse.compress(fitted(format, normal((20, 52))).to(device), format).to("meta")
-    module = hf_sparse.backend.kernels
-    monkeypatch.setattr("hf_sparse.formats.base.kernels", lambda name, _: module(name, device))
+    for user in ("backend", "formats.base", "formats.stacked.layout"):
+        monkeypatch.setattr(f"hf_sparse.{user}.backend_for", lambda _: "triton")
     launches = []
-    for user in ("tiles", "products"):
-        launch = f"hf_sparse.kernels.on_gpu.{user}.launch"
+    for user in ("kernels.on_gpu.tiles", "kernels.on_gpu.products", "formats.huffman.gpu_stream"):
+        launch = f"hf_sparse.{user}.launch"
         monkeypatch.setattr(launch, lambda *args, **options: launches.append(args))
     matrix = torch.empty(20, 52, dtype=packed.dtype, device="meta")
     FORMATS[format].decode(packed.ordered_payloads(), matrix)
     assert len(launches) == len(format.split("+"))
-    if FORMATS[format].fused_dtypes:
-        multiply = module(FORMATS[format].package, device).multiply
-        assert multiply(packed.ordered_payloads(), matrix[:3], None, 20).shape == (3, 20)
+    if FORMATS[format].fuses_on_gpu:
+        weight = plan_of(packed), packed.ordered_payloads()
+        assert FORMATS[format].multiply(*weight, matrix[:3], None).shape == (3, 20)
         assert len(launches) == 3
 
 
@@ -121,9 +121,10 @@ def test_gradients_are_identical_and_no_dense_weight_is_kept(kind, autocast, mon
         with torch.autocast("cpu", torch.bfloat16) if autocast else contextlib.nullcontext():
             result = layer.to(x.dtype)(own_x).relu_()
         assert all(reference() is None for reference in decoded)
+        decoded.clear()  # A forward pass may decode inside its kernel instead.
         inputs = [own_x] + [layer.bias] * (layer.bias is not None)
         gradients.append(torch.autograd.grad(result.square().sum(), inputs))
-    assert len(decoded) == 2
+    assert len(decoded) == 1
     for expected, found in zip(*gradients, strict=True):
         torch.testing.assert_close(found, expected, rtol=0, atol=0)
 

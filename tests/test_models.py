@@ -191,7 +191,10 @@ def test_report(checkpoint, tmp_path):
     sizes = report(model)
     query = next(layer for layer in sizes.layers if layer.name == QUERY)
     assert (query.format, query.shape, query.sparsity) == ("2:4", (64, 64), 0.5)
-    assert (query.nbytes, query.bits_per_weight, sizes.bits_per_weight) == (4608, 9, 9)
+    # Nine bits a weight, and 64 bytes that hold each payload's stamp.
+    assert (query.nbytes, query.bits_per_weight) == (4608 + 64, 9.125)
+    weights = sum(layer.weights for layer in sizes.compressed_layers)
+    assert sizes.bits_per_weight == pytest.approx(9 + 12 * 64 * 8 / weights)
     assert sizes.nbytes == sum(parameter.nbytes for parameter in model.parameters())
     dense = hf_sparse.load(checkpoint("tied_llama"))
     assert sizes.dense_nbytes == report(dense).nbytes == 2 * dense.num_parameters()
@@ -201,8 +204,9 @@ def test_report(checkpoint, tmp_path):
         "model.layers.1.mlp.down_proj": "in ignore",
     }
     lines = str(sizes).splitlines()
-    assert lines[2].split() == [QUERY, "2:4", "bfloat16", "64", "x", "64", "50.0%", "4,608", "9.00"]
-    assert lines[-1].startswith("12 of 15 layers compressed, from 16 to 9.00 bits a weight")
+    expected = [QUERY, "2:4", "bfloat16", "64", "x", "64", "50.0%", "4,672", "9.12"]
+    assert lines[2].split() == [*expected, query.route]
+    assert lines[-1].startswith("12 of 15 layers compressed, from 16 to 9.09 bits a weight")
 
     model.save_pretrained(tmp_path)
     assert report(hf_sparse.load(tmp_path)) == sizes

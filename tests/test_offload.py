@@ -1,5 +1,6 @@
 import contextlib
 
+import accelerate
 import pytest
 import torch
 import transformers as tf
@@ -7,7 +8,7 @@ from transformers import modeling_utils
 
 import hf_sparse
 from hf_sparse import SparseConfig, report
-from tests.models import QUERY, build, formats, load_compressed, outputs
+from tests.models import PRUNING, QUERY, build, formats, load_compressed, outputs
 from tests.tensors import assert_same_bits
 
 
@@ -36,6 +37,24 @@ def test_disk_offload_moves_compressed_bytes(architecture, ends, saved, checkpoi
     assert layer.compressed.device.type == "meta"
     model.save_pretrained(tmp_path / "again")
     assert_same_bits(outputs(hf_sparse.load(tmp_path / "again")), outputs(whole))
+
+
+@pytest.mark.parametrize("format", PRUNING)
+def test_offloading_makes_at_most_two_copies_for_a_weight(format, checkpoint, monkeypatch):
+    move, copies = accelerate.hooks.set_module_tensor_to_device, []
+
+    def counted(module, name, device, *args, **kwargs):
+        copies[-1] += str(device) != "meta"
+        return move(module, name, device, *args, **kwargs)
+
+    model = load_compressed(checkpoint(), format=format, prune=PRUNING[format])
+    for own in (build("llama"), model):
+        accelerate.cpu_offload(own, execution_device="cpu")
+        copies.append(0)
+        with monkeypatch.context() as patch:
+            patch.setattr(accelerate.hooks, "set_module_tensor_to_device", counted)
+            outputs(own)
+    assert len(formats(model)) < copies[0] <= copies[1] <= copies[0] + len(formats(model))
 
 
 @pytest.fixture(scope="module")

@@ -9,7 +9,15 @@ from safetensors.torch import load_file, save_file
 from transformers import dynamic_module_utils
 
 import hf_sparse
-from tests.models import QUERY, build, edit_config, edit_tensors, load_compressed, outputs
+from tests.models import (
+    QUERY,
+    build,
+    edit_config,
+    edit_tensors,
+    load_compressed,
+    outputs,
+    without_routes,
+)
 from tests.tensors import assert_same_bits, normal
 
 NORM = "model.norm.weight"
@@ -154,7 +162,7 @@ def test_a_head_of_its_own_is_kept_and_counted(flags, with_its_own_head, round_t
     round_trip(with_its_own_head, *flags)
     model = hf_sparse.load(tmp_path / "small")
     model.tie_weights()
-    assert run("inspect", tmp_path / "small").out == f"{hf_sparse.report(model)}\n"
+    assert run("inspect", tmp_path / "small").out == f"{without_routes(hf_sparse.report(model))}\n"
     assert_same_bits(outputs(model.dequantize()), outputs(hf_sparse.load(with_its_own_head)))
 
 

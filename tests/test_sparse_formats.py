@@ -4,17 +4,18 @@ import pytest
 import torch
 
 from hf_sparse import FormatError, compress
-from tests.tensors import assert_same_bits, normal
+from tests.tensors import assert_same_bits, normal, sections_of
 
 
 def test_bitmask_stored_bytes_of_a_worked_example():
-    parts = compress(torch.tensor([[1, 0, 0, 2, 0, 3, 0, 0, 4, 0]]).char(), "bitmask").payloads
+    parts = sections_of(compress(torch.tensor([[1, 0, 0, 2, 0, 3, 0, 0, 4, 0]]).char(), "bitmask"))
     assert parts["mask"].tolist() == [[0x29, 0x01]]
-    assert parts["values"].tolist() == [1, 2, 3, 4] + [0] * 8
+    assert parts["values"][:12].tolist() == [1, 2, 3, 4] + [0] * 8
+    assert not parts["values"][12:].any()
 
 
 def test_two_four_stored_bytes_of_a_worked_example():
-    parts = compress(torch.tensor([[0, 1, 0, 2, 3, 0, 0, 0]]).char(), "2:4").payloads
+    parts = sections_of(compress(torch.tensor([[0, 1, 0, 2, 3, 0, 0, 0]]).char(), "2:4"))
     assert parts["values"].tolist() == [[1, 2, 3, 0]]
     assert parts["positions"].tolist() == [[0x4D]]
 
@@ -22,7 +23,8 @@ def test_two_four_stored_bytes_of_a_worked_example():
 def test_bitmask_without_zeros_fills_its_16_bit_offsets(device):
     tensor = torch.rand(260, 256).add(1).bfloat16()
     packed = compress(tensor.to(device), "bitmask")
-    assert packed.payloads["offsets"].min() < 0 and len(packed.payloads["bases"]) == 2
+    parts = sections_of(packed)
+    assert parts["offsets"].min() < 0 and len(parts["bases"]) == 2
     assert_same_bits(packed.decompress(), tensor)
 
 
@@ -48,7 +50,7 @@ def test_two_four_refuses_a_width_that_has_no_whole_groups():
 
 @pytest.mark.parametrize("format", ["bitmask", "2:4"])
 def test_negative_zeros_left_by_a_mask_count_as_zeros(format, device):
-    tensor = normal((16, 64)) * torch.tensor([1, 0, 0, 1] * 16)
+    tensor = normal((16, 256)) * torch.tensor([1, 0, 0, 1] * 64)
     assert (tensor.view(torch.int16) == -32768).any()
     packed = compress(tensor.to(device), format)
     assert 8 * packed.nbytes / tensor.numel() < 9.6

@@ -17,7 +17,15 @@ from hf_sparse.formats import CompressedTensor
 from hf_sparse.integration import compressing
 from hf_sparse.interop import tensors, writing
 from hf_sparse.kernels.on_cpu import heap
-from tests.models import QUERY, build, edit_tensors, load_compressed, outputs, run_python
+from tests.models import (
+    QUERY,
+    build,
+    edit_tensors,
+    load_compressed,
+    outputs,
+    run_python,
+    without_routes,
+)
 from tests.tensors import assert_same_bits
 
 COMMANDS = [["compress"], ["decompress"], ["export", "--to", "dfloat11"]]
@@ -69,7 +77,7 @@ def test_weights_pass_through_memory_one_at_a_time(
 
 def test_inspect_reads_no_weight(dense, run, tmp_path, monkeypatch):
     run("compress", dense, tmp_path / "a", "--prune", "0.5", "--embeddings")
-    expected, read = hf_sparse.report(hf_sparse.load(tmp_path / "a")).to_dict(), []
+    expected, read = without_routes(hf_sparse.report(hf_sparse.load(tmp_path / "a"))).to_dict(), []
     lazy = tensors.Lazy
     monkeypatch.setattr(
         tensors,

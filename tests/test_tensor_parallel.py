@@ -11,7 +11,7 @@ CASES = [
 ]
 
 
-def test_two_gloo_ranks_each_hold_half(checkpoint, tmp_path):
+def test_tensor_and_data_parallelism_on_two_gloo_ranks(checkpoint, tmp_path):
     folders = []
     for number, (architecture, settings) in enumerate(CASES):
         folders += [tmp_path / f"dense{number}", tmp_path / f"saved{number}"]

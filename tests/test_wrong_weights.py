@@ -57,10 +57,10 @@ def change(part, function):
     ("damage", "message"),
     [
         (drop(QUERY), "If it was tied"),
-        (drop(f"{QUERY}.weight_table"), "lacks table"),
+        (drop(f"{QUERY}.weight_data"), "lacks data"),
         (change("raw", lambda raw: raw[1:]), r"raw is int32\[63, 16\], where int32\[64, 16\]"),
-        (change("codes", lambda codes: codes[:3]), "codes is"),
-        (change("offsets", lambda offsets: offsets.int()), "offsets is int32"),
+        (change("data", lambda data: data[:3]), "data is"),
+        (change("data", lambda data: data.int()), "data is int32"),
     ],
 )
 def test_missing_or_misshapen_payloads_raise(damage, message, saved):
@@ -83,7 +83,8 @@ def in_entry(**values):
         (in_manifest(lambda m: m["weights"].pop(f"{QUERY}.weight")), "manifest does not list"),
         (in_manifest(lambda m: m.update(version=2)), "version 2.*Upgrade"),
         (in_manifest(lambda m: m.pop("weights")), "manifest in config.json is damaged"),
-        (in_entry(version=2), f"{QUERY}.weight in config.json has version 2.*Upgrade"),
+        (in_entry(version=3), f"{QUERY}.weight in config.json has version 3.*Upgrade"),
+        (in_entry(version=1), "lacks codes"),
         (in_entry(format="zip"), "unknown format 'zip' in config.json. Upgrade"),
         (in_entry(dtype="float16"), "huffman cannot hold float16"),
         (in_entry(dtype="zeros"), "damaged"),

@@ -1,6 +1,7 @@
 """Run under torchrun, with pairs of a dense and a compressed folder. Each rank checks itself."""
 
 import sys
+import tempfile
 
 import pytest
 import torch
@@ -9,7 +10,8 @@ from transformers.distributed import DistributedConfig
 
 import hf_sparse
 from hf_sparse import FormatError, SparseConfig, report
-from tests.models import formats, outputs
+from hf_sparse.nn.slots import compressed_slots
+from tests.models import RELEASED, formats, outputs
 from tests.tensors import assert_same_bits
 
 
@@ -39,9 +41,45 @@ def check(dense_folder, saved):
                 refused()
 
 
+def check_version_1(saved):
+    model = sliced(saved)
+    with tempfile.TemporaryDirectory() as folder:
+        whole = hf_sparse.load(saved, dequantize=True)
+        # Only rank 0 saves, so both use its folder.
+        torch.distributed.broadcast_object_list(shared := [folder])
+        whole.save_pretrained(shared[0])
+        torch.distributed.barrier()
+        assert_same_bits(outputs(model), outputs(sliced(shared[0])))
+        torch.distributed.barrier()
+    assert {slot.stored.version for slot in compressed_slots(model).values()} == {2}
+    assert {name for name in formats(hf_sparse.load(saved)) if "layers" in name} <= {
+        *formats(model)
+    }
+
+
+def check_data_parallel(dense_folder, saved):
+    """DDP starts by broadcasting every parameter, which must undo rank 1's zeros."""
+    rank, gradients = torch.distributed.get_rank(), []
+    dense, model = hf_sparse.load(dense_folder), hf_sparse.load(saved)
+    for slot in compressed_slots(model).values() if rank else ():
+        for payload in slot.stored.payloads.values():
+            payload.data = torch.zeros_like(payload)
+    for own in (dense, model):
+        tokens = torch.arange(3, 10)[None] + 7 * rank
+        parallel = torch.nn.parallel.DistributedDataParallel(own)
+        parallel(tokens, labels=tokens).loss.backward()
+        gradients.append(own.model.layers[0].input_layernorm.weight.grad)
+    assert gradients[0].any()
+    assert_same_bits(*gradients)
+
+
 def main(*folders):
     for dense_folder, saved in zip(folders[::2], folders[1::2], strict=True):
         check(dense_folder, saved)
+        if "experts" not in "".join(formats(hf_sparse.load(saved))):  # Some get no gradient.
+            check_data_parallel(dense_folder, saved)
+    for name in ("llama", "mixtral"):
+        check_version_1(RELEASED / name)
     fused = sliced(folders[1], hf_sparse.load, matmul="fused")
     with pytest.MonkeyPatch.context() as patch:
         patch.delattr(hf_sparse.CompressedTensor, "decompress")
