@@ -7,7 +7,7 @@ OLDEST := .venv/oldest
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 INTEGRATION := architectures models wrong_weights settings experts fine_tuning torch_compile habits \
 	offload tensor_parallel hub serve export compressed_tensors dfloat11 cli_pruning \
-	damage streaming released sources
+	damage streaming released sources version1 exact
 
 .PHONY: demo test test-slow test-oldest lint notebooks
 

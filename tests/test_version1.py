@@ -313,8 +313,16 @@ def test_a_pickled_tensor_still_decodes_and_multiplies(name):
         assert_same_bits(hf_sparse.linear(x, old, matmul="fused"), expected)
 
 
-def test_a_pickled_model_is_refused_with_the_remedy():
-    layer = hf_sparse.load(RELEASED / "llama").get_submodule(QUERY)
-    Slot(layer).replace(saved_weights(RELEASED / "llama")[f"{QUERY}.weight"])
-    with pytest.raises(CheckpointError, match=r"pickled with huffman version 1.*save_pretrained"):
-        pickle.loads(pickle.dumps(layer))
+def test_a_pickled_model_runs_as_it_is_and_converts_when_saved(tmp_path):
+    model, current = hf_sparse.load(RELEASED / "llama"), hf_sparse.load(RELEASED / "llama")
+    Slot(model.get_submodule(QUERY)).replace(saved_weights(RELEASED / "llama")[f"{QUERY}.weight"])
+    with pytest.warns(hf_sparse.SparseWarning, match="pickled with an earlier.*save_pretrained"):
+        model = pickle.loads(pickle.dumps(model))
+    model.load_state_dict(model.state_dict())
+    with pytest.raises(RuntimeError, match="pickled with huffman version 1, and takes no other"):
+        model.load_state_dict(current.state_dict())
+    assert_same_bits(outputs(model), outputs(current))
+    model.save_pretrained(tmp_path)
+    converted = hf_sparse.load(tmp_path)
+    assert (versions(model), versions(converted)) == ({1, 2}, {2})
+    assert digest(converted) == HASHES["llama"]

@@ -160,11 +160,11 @@ class CompressedModule(nn.Module):
                 payload.data = payload.new_empty(given[part].shape)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if old := [held for held in state["_held"].values() if not held.is_current]:
-            raise CheckpointError(
-                f"This model was pickled with {old[0].format} version {old[0].version}, and a "
-                "pickle cannot be converted. Open it with the hf_sparse that pickled it, and keep "
-                "it with save_pretrained() or as its state_dict(), which later versions read."
+        if any(not held.is_current for held in state["_held"].values()):
+            # Converting here would untie weights, since each module is unpickled by itself.
+            warn(
+                "This model was pickled with an earlier version of the formats, which runs slowly "
+                "and never fused. To convert it, call save_pretrained() and load the result."
             )
         super().__setstate__(state)
 

@@ -34,6 +34,11 @@ def checked_payloads(
         if not any(own.is_meta for own in given.values()):
             stored.check_structure({part: own.detach() for part, own in given.items()})
         return dict(given)
+    if not held.is_current:
+        raise CheckpointError(
+            f"this model was pickled with {held.format} version {held.version}, and takes no other "
+            "until it is saved with save_pretrained() and loaded"
+        )
     old = _checked_weight(stored, given)
     try:
         converted = upgrade(old, held.format).to(old.device).payloads
