@@ -200,8 +200,8 @@ class TileReader:
         shape = (len(runs.sources), runs.height) if runs else None
         programs, offsets, sizes, options = arrange(self, plan, shape, False)
         chosen = (runs.sources, runs.places, runs.rows) if runs else ()
-        arguments = as_bits(out), tuple(payloads), offsets, chosen, *sizes
-        launch(_decode_kernel, programs, *arguments, **options)
+        arguments = tuple(payloads), offsets, chosen, *sizes
+        launch(_decode_kernel, programs, as_bits(out), *arguments, **options)
 
     def multiply(
         self,
@@ -214,15 +214,9 @@ class TileReader:
         programs, offsets, sizes, options = arrange(self, plan, None, True)
         width = max(_LEAST_BATCH, triton.next_power_of_2(batch))
         sums = x.new_empty((sizes[-1], *x.shape[:-1], sizes[0]), dtype=torch.float32)
-        arguments = x, sums, tuple(payloads), offsets, batch, *sizes
-        launch(
-            _multiply_kernel,
-            programs,
-            *arguments,
-            BATCH=width,
-            PER_THREAD=self.per_thread,
-            **options,
-        )
+        arguments = sums, tuple(payloads), offsets, batch, *sizes
+        constants = {"BATCH": width, "PER_THREAD": self.per_thread, **options}
+        launch(_multiply_kernel, programs, x, *arguments, **constants)
         return add_splits(sums, bias, x.dtype)
 
 
@@ -257,6 +251,6 @@ def arrange(
         "COLS": cols if is_whole else 0,
         "WIDE": reader.rows * (cols + SEGMENT) >= _WIDE_FROM,
         "num_warps": THREADS.value // 32,
-        "tight": runs is not None,
+        "tight": runs is not None or plan.matrix.dtype.itemsize == 4,
     }
     return blocks * splits, offsets, (rows, cols, span, splits), options
