@@ -21,6 +21,7 @@ from hf_sparse.kernels.on_gpu.instructions import (
     side_by_side,
     word_at,
 )
+from hf_sparse.kernels.on_gpu.loads import load_along_rows
 
 BLOCK = tl.constexpr(layout.BLOCK)
 PER_TILE = tl.constexpr(layout.PER_TILE)
@@ -56,15 +57,16 @@ def count_onward_below(digits: tl.tensor, bits: tl.tensor) -> tl.tensor:
 def read_second(tail_ptr: tl.tensor, position: tl.tensor) -> tl.tensor:
     """Sixteen digits."""
     at = word_at(tail_ptr, position)
-    return funnel_right(tl.load(at), tl.load(at + 1), position.to(tl.uint32))
+    return funnel_right(load_along_rows(at), load_along_rows(at + 1), position.to(tl.uint32))
 
 
 @device_function
 def _read_bytes(tail_ptr: tl.tensor, position: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Eight bytes."""
     at, shift = word_at(tail_ptr, position), position.to(tl.uint32)
-    middle = tl.load(at + 1)
-    return funnel_right(tl.load(at), middle, shift), funnel_right(middle, tl.load(at + 2), shift)
+    middle = load_along_rows(at + 1)
+    low = funnel_right(load_along_rows(at), middle, shift)
+    return low, funnel_right(middle, load_along_rows(at + 2), shift)
 
 
 @device_function

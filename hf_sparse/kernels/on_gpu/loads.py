@@ -4,10 +4,23 @@ import triton
 import triton.language as tl
 
 from hf_sparse.kernels import segments
-from hf_sparse.kernels.on_gpu.instructions import in_own_register
+from hf_sparse.kernels.on_gpu.instructions import device_function, in_own_register
 
 SEGMENT = tl.constexpr(segments.SEGMENT)
 THREADS = tl.constexpr(128)  # Four warps: with fewer, sm_90 cannot use its wider tensor-core path.
+
+# Where a thread loads one item of a matrix, Triton 3.6 puts a warp's threads down a column.
+# Each then touches another line. A flat load has only one axis to put them on.
+_LOADS_BY_COLUMNS = tl.constexpr(tuple(map(int, triton.__version__.split(".")[:2])) < (3, 8))
+
+
+@device_function
+def load_along_rows(pointers: tl.tensor) -> tl.tensor:
+    """One item for each thread, with neighbouring threads in the same row."""
+    if _LOADS_BY_COLUMNS:
+        return tl.reshape(tl.load(tl.reshape(pointers, pointers.numel)), pointers.shape)
+    else:
+        return tl.load(pointers)
 
 
 @triton.jit
@@ -43,8 +56,14 @@ def load_tile(
     pointers = down_rows(
         matrix_ptr + (row * width + first) + items, places, width, ITEMS // PER_THREAD
     )
-    if EVEN:
+    if EVEN and PER_THREAD == 1:
+        return load_along_rows(pointers)
+    elif EVEN:
         return tl.load(pointers)
+    elif _LOADS_BY_COLUMNS and PER_THREAD == 1:
+        wanted = tl.reshape(tl.broadcast_to(items < width - first, pointers.shape), pointers.numel)
+        flat = tl.load(tl.reshape(pointers, pointers.numel), mask=wanted, other=0)
+        return tl.reshape(flat, pointers.shape)
     else:
         return tl.load(pointers, mask=items < width - first, other=0)
 
