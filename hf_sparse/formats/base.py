@@ -88,16 +88,15 @@ class Format(Layout):
         return ()
 
     def find_fault(self, payloads: Sequence[torch.Tensor], matrix: Spec) -> str | None:
-        if not torch.equal(payloads[0].view(-1)[-2:], self._stamp(matrix)):
+        if payloads[0].view(-1)[-2:].numpy().tobytes() != self._stamp(matrix):
             return f"its data is not that of a {self.name} matrix of {matrix}"
         plan = self.plan(matrix, payloads)
         return self.find_section_fault(plan, plan.views(payloads))
 
-    def _stamp(self, matrix: Spec) -> torch.Tensor:
+    def _stamp(self, matrix: Spec) -> bytes:
         """It tells apart flat payloads of one length, since a state dict has no manifest."""
         digest = hashlib.sha256(f"{self.name} {matrix}".encode()).digest()
-        mark = int.from_bytes(digest[:8], "little", signed=True)
-        return torch.tensor([self.version, mark], device="cpu")
+        return self.version.to_bytes(8, "little") + digest[:8]
 
     def encode(self, matrix: torch.Tensor) -> tuple[torch.Tensor, ...]:
         """The payloads of a contiguous matrix, on its device, in the order of `parts`."""
@@ -119,7 +118,7 @@ class Format(Layout):
         """The payloads that hold these sections."""
         others = [sections[part] for part in self.parts[1:]]
         names = self.section_specs(matrix, tuple(tuple(other.shape) for other in others))
-        data = plans.join({name: sections[name] for name in names}, self._stamp(matrix))
+        data = plans.join([sections[name] for name in names], self._stamp(matrix))
         width = sections[DATA_WIDTH].tolist() if DATA_WIDTH in sections else ()
         return data.view(-1, *width), *others
 

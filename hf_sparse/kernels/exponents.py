@@ -21,6 +21,8 @@ Rows are padded to a multiple of 16 weights, whose raw bits are zeros. An escape
 the padding out.
 """
 
+import functools
+
 import numpy as np
 import torch
 
@@ -46,6 +48,7 @@ def escape_starts_spec(rows: int, cols: int) -> Spec:
     return Spec(torch.int64, (ceil_div(rows * cols, CHUNK) + 1,))
 
 
+@functools.cache
 def symbol_of_class(raw_bits: int) -> np.ndarray:
     """A class that so few raw bits cannot hold gets 256."""
     swapped = SWAPPED_BITS[raw_bits]

@@ -80,11 +80,18 @@ def has_open_length(plan: Plan, name: str, items: int) -> bool:
     return data_words(offset + items * spec.dtype.itemsize) == math.prod(plan.shapes[0])
 
 
-def join(sections: Sections, stamp: torch.Tensor) -> torch.Tensor:
-    """The `data` that holds these sections, in their order."""
-    specs = {name: Spec(own.dtype, tuple(own.shape)) for name, own in sections.items()}
-    data = next(iter(sections.values())).new_zeros(least_words(specs), dtype=torch.int64)
-    for name, section in lay_out(specs).items():
-        section.view([data]).copy_(sections[name])
-    data[-len(stamp) :] = stamp
-    return data
+def join(sections: Sequence[torch.Tensor], stamp: bytes) -> torch.Tensor:
+    """The `data` that holds these sections, on the device of the first."""
+    pieces, end = [], 0
+    for section in sections:
+        if gap := -end % _SECTION_ALIGNMENT:
+            pieces.append(_as_tensor(bytes(gap)))
+        if section.nbytes:
+            pieces.append(section.flatten().view(torch.uint8))
+        end += gap + section.nbytes
+    pieces.append(_as_tensor(stamp.rjust(8 * data_words(end) - end, b"\0")))
+    return torch.cat([piece.to(sections[0].device) for piece in pieces]).view(torch.int64)
+
+
+def _as_tensor(content: bytes) -> torch.Tensor:
+    return torch.frombuffer(bytearray(content), dtype=torch.uint8)

@@ -22,7 +22,7 @@ def count_onward(tier: np.ndarray, start: int, end: int) -> int:
     count = 0
     for at in range(start >> 5, end >> 5):
         count += count_ones(_onward_flags(load_i64(tier, 8 * at)))
-    rest = 0  # It is read by bytes, since the tier need not be whole words.
+    rest = np.int64(0)  # It is read by bytes, since the tier need not be whole words.
     for i in range((end & 31) + 3 >> 2):
         rest |= np.int64(tier[np.uint64((end >> 5) * 8 + i)]) << 8 * i
     count += count_ones(_onward_flags(rest) & (1 << 2 * (end & 31)) - 1)

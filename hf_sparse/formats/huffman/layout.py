@@ -27,6 +27,7 @@ In the second tier and the last, the first field is lowest. The end of `first` l
 import math
 from collections.abc import Mapping, Sequence
 
+import numpy as np
 import torch
 
 from hf_sparse.bits.views import Spec, ceil_div, round_up
@@ -35,7 +36,6 @@ from hf_sparse.formats.huffman.code import LAST_BITS, TABLE_BYTES, Code
 from hf_sparse.kernels import exponents
 from hf_sparse.kernels.exponents import GROUP
 from hf_sparse.kernels.plans import DATA_WIDTH, OPEN, Plan, Sections, Shapes
-from hf_sparse.kernels.segments import build_index
 
 BLOCK = 2048
 PER_TILE = 0x10000 // BLOCK
@@ -64,24 +64,25 @@ def assemble(
 
     `before` is [2, blocks]: how many fields of the second tier and the last precede each block.
     """
-    first, second, last = tiers
-    escapes = shared["tail"]
+    # The arrays are small, and a call to NumPy costs a fraction of one to torch.
+    escapes, second, last, fields = (t.cpu().numpy() for t in (shared["tail"], *tiers[1:], before))
     last_word = len(escapes) + ceil_div(len(second), 8)
-    tail = escapes.new_zeros(last_word + ceil_div(len(last), 8) + SPARE_WORDS)
+    tail = np.zeros(last_word + ceil_div(len(last), 8) + SPARE_WORDS, np.int64)
     tail[: len(escapes)] = escapes
-    tail[len(escapes) :].view(torch.uint8)[: len(second)] = second
-    tail[last_word:].view(torch.uint8)[: len(last)] = last
-    starts = before[0] + 32 * len(escapes), before[1] + 64 // code.last_bits * last_word
-    offsets, bases = zip(*(build_index(own, PER_TILE) for own in starts), strict=True)
-    return {
-        **shared,
-        "first": first.view(torch.int32).view(len(shared["raw"]), -1),
-        "table": torch.from_numpy(code.table).view(torch.int32),
-        "tier_offsets": torch.stack(offsets),
-        "tier_bases": torch.stack(bases),
+    tail[len(escapes) :].view(np.uint8)[: len(second)] = second
+    tail[last_word:].view(np.uint8)[: len(last)] = last
+    starts = fields + np.array([[32 * len(escapes)], [64 // code.last_bits * last_word]])
+    bases = starts[:, ::PER_TILE].copy()
+    offsets = starts - bases.repeat(PER_TILE, 1)[:, : starts.shape[1]]
+    arrays = {
+        "table": code.table.view(np.int32),
+        "tier_offsets": offsets.astype(np.int16),
+        "tier_bases": bases,
         "tail": tail,
-        DATA_WIDTH: torch.tensor([code.last_bits], device="cpu"),
+        DATA_WIDTH: np.array([code.last_bits]),
     }
+    first = tiers[0].view(torch.int32).view(shared["raw"].shape[0], -1)
+    return {**shared, "first": first} | {name: torch.from_numpy(a) for name, a in arrays.items()}
 
 
 class Huffman(ExponentFormat):

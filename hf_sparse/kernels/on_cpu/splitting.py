@@ -6,8 +6,19 @@ import torch
 
 from hf_sparse.bits.views import ceil_div, round_up
 from hf_sparse.kernels.exponents import CHUNK, CLASSES, END, GROUP, SWAPPED_BITS, raw_spec
-from hf_sparse.kernels.on_cpu.intrinsics import load_i64, stack_array, store_i64
+from hf_sparse.kernels.on_cpu.intrinsics import load_i64, prefetch, stack_array, store_i64
 from hf_sparse.kernels.on_cpu.threads import inner_kernel, parallel_kernel, serial_kernel
+from hf_sparse.kernels.on_cpu.vectors import (
+    U8X32,
+    U16X16,
+    Vector,
+    equal,
+    load,
+    resize,
+    store,
+    top_bits,
+    zeros,
+)
 from hf_sparse.kernels.plans import Sections
 
 u64 = np.uint64  # Unsigned indices spare numba its check for negative ones.
@@ -19,6 +30,8 @@ _HISTOGRAMS = 4
 _HISTOGRAM_STRIDE = CLASSES + 16  # Counters 4096 bytes apart would be taken for the same one.
 _COUNTERS = _HISTOGRAMS * _HISTOGRAM_STRIDE
 _SCREENED = 256
+_U16X32 = Vector(16, 32)
+_AHEAD = 2048  # How many weights ahead to ask for memory.
 
 
 @inner_kernel
@@ -32,10 +45,15 @@ def _count_some(weights: np.ndarray, counts: np.ndarray) -> None:
     partial = stack_array(_COUNTERS, np.uint32)
     for i in range(_COUNTERS):
         partial[i] = 0
-    for at in range(len(weights) // _HISTOGRAMS):
-        for i in range(_HISTOGRAMS):
-            partial[u64(i * _HISTOGRAM_STRIDE) + _class_of(weights[u64(_HISTOGRAMS * at + i)])] += 1
-    for weight in weights[len(weights) // _HISTOGRAMS * _HISTOGRAMS :]:
+    classes = stack_array(_SCREENED, np.uint16)
+    for start in range(0, len(weights) - _SCREENED + 1, _SCREENED):
+        for at in range(0, _SCREENED, 32):
+            prefetch(weights, start + at + _AHEAD)
+            store(classes, at, load(weights, start + at, _U16X32) >> 6 & CLASSES - 1)
+        for at in range(_SCREENED // _HISTOGRAMS):
+            for i in range(_HISTOGRAMS):
+                partial[u64(i * _HISTOGRAM_STRIDE) + classes[u64(_HISTOGRAMS * at + i)]] += 1
+    for weight in weights[len(weights) // _SCREENED * _SCREENED :]:
         partial[_class_of(weight)] += 1
     for number in range(CLASSES):
         total = 0
@@ -73,15 +91,36 @@ def _next_escape(weights: np.ndarray, at: int, coded: np.ndarray, safe: tuple[in
     """Its position from `at` on, or the end. A vector compare with `safe` skips most weights."""
     while at < len(weights):
         run = weights[at : at - at % _SCREENED + _SCREENED]
-        furthest = np.uint16(0 if at % _SCREENED == 0 else 0xFFFF)
-        for i in range(len(run) if at % _SCREENED == 0 else 0):
-            size = np.uint16(run[i] & 0x7FFF)
-            furthest = max(furthest, np.uint16(size - (safe[0] << 6) if size else 0))
-        for i in range(len(run) if furthest >= safe[1] << 6 else 0):
+        for i in range(0 if len(run) == _SCREENED and _is_within(run, safe) else len(run)):
             if not coded[_class_of(run[i])]:
                 return at + i
         at += len(run)
     return len(weights)
+
+
+@inner_kernel
+def _split_run(weights: np.ndarray, swapped: int, symbols: np.ndarray, raw: np.ndarray) -> None:
+    for at in range(0, len(weights) - 31, 32):
+        both = load(weights, at, _U16X32)
+        high, low = resize(both >> 8, U8X32), resize(both, U8X32)
+        difference = (high ^ low) & swapped
+        store(symbols, at, high ^ difference)
+        store(raw, at, low ^ difference)
+    for at in range(len(weights) // 32 * 32, len(weights)):
+        difference = (weights[at] >> 8 ^ weights[at]) & swapped
+        symbols[at], raw[at] = weights[at] >> 8 ^ difference, weights[at] ^ difference
+
+
+@inner_kernel
+def _is_within(weights: np.ndarray, safe: tuple[int, int]) -> bool:
+    """Whether _SCREENED weights are all zeros, or in this run of classes."""
+    outside = zeros(U16X16)
+    for at in range(0, _SCREENED, 16):
+        size = load(weights, at, U16X16) & 0x7FFF
+        number = (size >> 6) - safe[0]
+        # A difference is negative, and so has its top bit set, on either side of the run.
+        outside = outside | (number | (number ^ -1) + safe[1]) & (equal(size, 0) ^ -1)
+    return top_bits(outside) == 0
 
 
 @inner_kernel
@@ -98,11 +137,8 @@ def _split_chunk(
     """Returns the number of its escapes."""
     rest, (row, col) = weights, divmod(first, cols)
     while len(rest):
-        run, own_symbols, own_raw = rest[: cols - col], symbols[row, col:], raw[row, col:]
-        for i in range(len(run)):
-            high, low = np.uint8(run[i] >> 8), np.uint8(run[i])
-            difference = (high ^ low) & np.uint8(swapped)
-            own_symbols[i], own_raw[i] = high ^ difference, low ^ difference
+        run = rest[: cols - col]
+        _split_run(run, swapped, symbols[row, col:], raw[row, col:])
         rest, row, col = rest[len(run) :], row + 1, 0
     count, at = 0, _next_escape(weights, 0, coded, safe)
     while at < len(weights):
