@@ -78,8 +78,66 @@ def _load_four(tile: np.ndarray, at: int, cols: int) -> Any:
 
 
 @inner_kernel
+def held_items(batch: int) -> int:
+    """The batch as it is multiplied: one item, or fours."""
+    return batch if batch == 1 else batch + -batch % 4
+
+
+@inner_kernel
 def prepare(x: np.ndarray, cols: int, is_float16: bool, wide: np.ndarray) -> None:
-    """The instruction takes the inputs as they are."""
+    """Puts the items' inputs for each step side by side, since far rows evict each other."""
+    batch = len(x) // cols
+    held = held_items(batch)
+    for step in range(cols // STEP):
+        for item in range(held):
+            own = load(x, item * cols + STEP * step, _PAIRS) if item < batch else zeros(_PAIRS)
+            store(wide, ROWS * (step * held + item), own)
+
+
+@inner_kernel
+def _load_sums(sums: np.ndarray, at: int) -> Any:
+    first, second = load(sums, at, _SUMS), load(sums, at + ROWS, _SUMS)
+    return first, second, load(sums, at + 2 * ROWS, _SUMS), load(sums, at + 3 * ROWS, _SUMS)
+
+
+@inner_kernel
+def _store_sums(sums: np.ndarray, at: int, four: Any) -> None:
+    for item in range(4):
+        store(sums, at + item * ROWS, four[item])
+
+
+@inner_kernel
+def _add_to_four(four: Any, weights: Any, inputs: np.ndarray, at: int) -> Any:
+    return (
+        _add_pair(four[0], weights, load_i32(inputs, at)),
+        _add_pair(four[1], weights, load_i32(inputs, at + ROWS)),
+        _add_pair(four[2], weights, load_i32(inputs, at + 2 * ROWS)),
+        _add_pair(four[3], weights, load_i32(inputs, at + 3 * ROWS)),
+    )
+
+
+@inner_kernel
+def _add_step(weights: Any, inputs: np.ndarray, sums: np.ndarray, held: int) -> None:
+    """Each sum must wait for its own last instruction, so up to eight items take turns."""
+    for group in range(held // 8):
+        at = 8 * ROWS * group
+        low, high = _load_sums(sums, at), _load_sums(sums, at + 4 * ROWS)
+        for i in range(ROWS):
+            low = _add_to_four(low, weights[i], inputs, at + i)
+            high = _add_to_four(high, weights[i], inputs, at + 4 * ROWS + i)
+        _store_sums(sums, at, low)
+        _store_sums(sums, at + 4 * ROWS, high)
+    if held & 4:
+        at = ROWS * (held - 4)
+        low = _load_sums(sums, at)
+        for i in range(ROWS):
+            low = _add_to_four(low, weights[i], inputs, at + i)
+        _store_sums(sums, at, low)
+    if held == 1:
+        own = load(sums, 0, _SUMS)
+        for i in range(ROWS):
+            own = _add_pair(own, weights[i], load_i32(inputs, i))
+        store(sums, 0, own)
 
 
 @inner_kernel
@@ -93,27 +151,23 @@ def add_up(
     sums: np.ndarray,
 ) -> None:
     """As in lanes.py. `sums` has room for 16 rows of each block, and `tile` for 16 rows."""
-    x = inputs[0]
+    x, wide = inputs
     batch, blocks = len(x) // cols, (cols + block - 1) // block
-    for at in range(blocks * batch):
+    held = held_items(batch)
+    for at in range(blocks * held):
         store(sums, ROWS * at, zeros(_SUMS))
-    # Blocks and items take turns, since each sum must wait for its own last instruction.
+    # Blocks take turns too, which is all that a single item has.
     for within in range(0, min(block, cols), STEP):
         at = 0
         for col in range(within, cols, block):
             upper = _load_four(tile, col, cols) + _load_four(tile, col + 4 * cols, cols)
             lower = _load_four(tile, col + 8 * cols, cols) + _load_four(tile, col + 12 * cols, cols)
-            weights = _transpose(upper + lower)
-            for item in range(batch):
-                own = load(sums, at, _SUMS)
-                for i in range(ROWS):
-                    own = _add_pair(own, weights[i], load_i32(x, item * cols + col + 2 * i))
-                store(sums, at, own)
-                at += ROWS
+            _add_step(_transpose(upper + lower), wide[col // 2 * held :], sums[at:], held)
+            at += ROWS * held
     for item in range(batch):
         total = load(sums, ROWS * item, _SUMS)
         for number in range(1, blocks):
-            total = total + load(sums, ROWS * (number * batch + item), _SUMS)
+            total = total + load(sums, ROWS * (number * held + item), _SUMS)
         store(sums, ROWS * item, total)
         for row in range(height if height < ROWS else 0):
             sums[u64(item * height + row)] = sums[u64(item * ROWS + row)]

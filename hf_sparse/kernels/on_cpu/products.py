@@ -124,9 +124,10 @@ def _multiply(
 ) -> int:
     rows, batch, step, block = settings[0], settings[1], settings[2], settings[3]
     rounds_first, cols = settings[4], table[COLS]
-    sums_nbytes = 4 * batch * step * ((cols + block - 1) // block if block else 1)
+    held = pairs.held_items(batch) if block else batch
+    sums_nbytes = 4 * held * step * ((cols + block - 1) // block if block else 1)
     x = array_at(x_at, 2 * batch * cols, np.uint16)
-    wide_nbytes = 0 if block else 4 * batch * cols
+    wide_nbytes = (2 if block else 4) * held * cols
     own_nbytes = 2 * step * cols + sums_nbytes + scratch_nbytes(table, step) + 3 * _LINE
     shared = np.empty(wide_nbytes + _LINE, np.uint8)
     rooms = np.empty((threads, own_nbytes + -own_nbytes % _LINE), np.uint8)

@@ -39,7 +39,7 @@ def inner_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
 
     It cannot allocate arrays, and in return pays no atomic reference count for each slice.
     """
-    options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
+    options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False, "forceinline": True}
     return numba.njit(function, error_model="numpy", **options)
 
 
