@@ -81,7 +81,7 @@ for name in ("huffman", "bitmask"):
     print(decoder._compiled[torch.int16]._library.get_asm_str())
 bits, size = numba.uint16[::1], numba.int64
 inputs, sums = numba.types.Tuple((bits, numba.float32[::1])), numba.float32[::1]
-pairs.add_up.compile((bits, size, size, inputs, size, numba.boolean, sums))
+pairs.add_up.compile((bits, size, size, inputs, size, numba.boolean, sums, size[::1]))
 print(*pairs.add_up.inspect_asm().values())
 """
     target = {"NUMBA_CPU_NAME": "znver4", "NUMBA_CPU_FEATURES": AVX512}

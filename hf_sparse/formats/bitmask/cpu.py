@@ -127,5 +127,5 @@ def _decode_rows(
     spread_rows(source, 0, first, count, values[values_before(source, 0, first) :], out)
 
 
-DECODER = RowDecoder(_decode_rows, (*PLACES, "values"))
+DECODER = RowDecoder(_decode_rows, (*PLACES, "values"), (PLACES[0], "values"))
 decode = DECODER.decode

@@ -65,5 +65,5 @@ def _decode_rows(
     write_escapes(section(source, _TAIL, np.int64), starts, first * cols, out)
 
 
-DECODER = RowDecoder(_decode_rows, _SECTIONS)
+DECODER = RowDecoder(_decode_rows, _SECTIONS, ("codes", "raw"))
 decode = DECODER.decode

@@ -43,4 +43,6 @@ def decoder_for(sparse: Format, coder: Format) -> RowDecoder:
         "_spread_rows": places.spread_rows,
     }
     function = inner_kernel(variant(_decode_rows, places.PLACES[0], **names))
-    return RowDecoder(function, (*values.DECODER.sections, *places.PLACES), has_scratch=True)
+    sections = *values.DECODER.sections, *places.PLACES
+    streams = *values.DECODER.streams, places.PLACES[0]
+    return RowDecoder(function, sections, streams, has_scratch=True)

@@ -7,7 +7,7 @@ import torch
 from hf_sparse.bits.views import as_bits, magnitude_bits
 from hf_sparse.formats.two_four.layout import POSITION_CODES, empty_sections
 from hf_sparse.kernels.on_cpu.decoders import COLS, RowDecoder, Source, section
-from hf_sparse.kernels.on_cpu.intrinsics import load_i32, prefetch
+from hf_sparse.kernels.on_cpu.intrinsics import load_i64, prefetch
 from hf_sparse.kernels.on_cpu.processor import EXPANDS
 from hf_sparse.kernels.on_cpu.shuffles import load_expanded, shuffle_bytes
 from hf_sparse.kernels.on_cpu.threads import inner_kernel, parallel_kernel
@@ -19,6 +19,7 @@ u64 = np.uint64  # Unsigned indices spare numba its check for negative ones.
 PLACES = ("positions",)
 
 _AHEAD = 2048  # How many values ahead to ask for memory.
+_NIBBLE_ONES = 0x1111111111111111
 _CODES = np.array(POSITION_CODES, np.uint8)
 
 
@@ -69,20 +70,22 @@ def encode(matrix: torch.Tensor) -> Sections:
 
 
 @inner_kernel
-def _spread_natively(codes: np.ndarray, values: np.ndarray, out: np.ndarray, vector: int) -> None:
-    """Writes 32 weights of 16 bits."""
-    word, flags = np.int64(load_i32(codes, 4 * vector)), np.int64(0)
+def _spread_natively(codes: np.ndarray, values: np.ndarray, out: np.ndarray, line: int) -> None:
+    """Writes 64 weights of 16 bits."""
+    word, flags = load_i64(codes, 8 * line), np.int64(0)
     for value in range(2):
         # In each nibble, 1 << position: its low bit chooses 1 or 2, and its high bit moves that up.
-        low = 0x11111111 + (word >> 2 * value & 0x11111111)
-        flags |= low + 3 * (low & 3 * (word >> 2 * value + 1 & 0x11111111))
-    store(out, 32 * vector, load_expanded(values, 16 * vector, flags, zeros(HALVES)))
+        low = _NIBBLE_ONES + (word >> 2 * value & _NIBBLE_ONES)
+        flags |= low + 3 * (low & 3 * (word >> 2 * value + 1 & _NIBBLE_ONES))
+    for half in range(2):
+        spread = load_expanded(values, 32 * line + 16 * half, flags >> 32 * half, zeros(HALVES))
+        store(out, 64 * line + 32 * half, spread)
 
 
 @inner_kernel
-def _spread_by_table(codes: np.ndarray, values: np.ndarray, out: np.ndarray, vector: int) -> None:
-    for half in range(2):
-        byte = 4 * vector + 2 * half
+def _spread_by_table(codes: np.ndarray, values: np.ndarray, out: np.ndarray, line: int) -> None:
+    for quarter in range(4):
+        byte = 8 * line + 2 * quarter
         low, high = 8 * codes[u64(byte)], 8 * (256 + codes[u64(byte + 1)])
         kept = load(values, 4 * byte, U8X16)
         spread = concatenate(load(_SPREADS, low, U8X16), load(_SPREADS, high, U8X16))
@@ -98,8 +101,7 @@ def _spread_run(codes: np.ndarray, values: np.ndarray, out: np.ndarray) -> None:
     for line in range(lines):
         prefetch(values, 32 * line + _AHEAD)
         prefetch(codes, 8 * line + _AHEAD // 4)
-        _spread(codes, values, out, 2 * line)
-        _spread(codes, values, out, 2 * line + 1)
+        _spread(codes, values, out, line)
     for group in range(16 * lines, len(out) // 4):
         code = codes[u64(group >> 1)] >> 4 * (group & 1)
         for place in range(4):
@@ -133,5 +135,5 @@ def _decode_rows(
     spread_rows(source, 0, first, count, values[values_before(source, 0, first) :], out)
 
 
-DECODER = RowDecoder(_decode_rows, (*PLACES, "values"))
+DECODER = RowDecoder(_decode_rows, (*PLACES, "values"), (PLACES[0], "values"))
 decode = DECODER.decode

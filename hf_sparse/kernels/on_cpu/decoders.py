@@ -26,8 +26,9 @@ from hf_sparse.kernels.on_cpu.threads import (
 from hf_sparse.kernels.plans import PLANS_KEPT, Plan
 from hf_sparse.kernels.runs import Runs
 
-# The entries of a table. Three for each section follow: its payload, its offset and its size.
+# The entries of a table. Those of each section follow.
 _ADDRESS, ROWS, COLS, DATA_WIDTH, _ITEMSIZE, _HAS_SCRATCH, _SECTIONS = range(7)
+_PAYLOAD, _OFFSET, _NBYTES, _IS_STREAM, _PER_SECTION = range(5)
 
 _SPARE_SCRATCH = 512  # In weights.
 _WEIGHTS_AT_ONCE = 1 << 15
@@ -45,8 +46,19 @@ _TABLE_LENGTH = 0
 def section(source: Source, number: int, dtype: Any) -> np.ndarray:
     """A section as a flat array. They are numbered in the order in which the decoder names them."""
     table, first, second = source
-    at = _SECTIONS + 3 * number
-    return array_at((second if table[at] else first) + table[at + 1], table[at + 2], dtype)
+    at = _SECTIONS + _PER_SECTION * number
+    start = (second if table[at + _PAYLOAD] else first) + table[at + _OFFSET]
+    return array_at(start, table[at + _NBYTES], dtype)
+
+
+@inner_kernel
+def count_sections(source: Source) -> int:
+    return (len(source[0]) - _SECTIONS) // _PER_SECTION
+
+
+@inner_kernel
+def is_stream(source: Source, number: int) -> bool:
+    return source[0][_SECTIONS + _PER_SECTION * number + _IS_STREAM] != 0
 
 
 def _entry(
@@ -112,12 +124,18 @@ class RowDecoder:
     """`function(source, first, count, out, scratch)` is an inner kernel.
 
     It writes `count` rows from `first` on into the flat `out`, as integers, and nothing else.
+    `streams` names the sections that are worth asking for ahead: see streams.py.
     """
 
     def __init__(
-        self, function: Callable[..., None], sections: Sequence[str], has_scratch: bool = False
+        self,
+        function: Callable[..., None],
+        sections: Sequence[str],
+        streams: Sequence[str],
+        has_scratch: bool = False,
     ) -> None:
-        self._function, self.sections, self._has_scratch = function, sections, has_scratch
+        self._function, self._has_scratch = function, has_scratch
+        self.sections, self.streams = sections, streams
         self._compiled: dict[torch.dtype, Any] = {}
         self.table = functools.lru_cache(PLANS_KEPT)(self._table)
 
@@ -125,8 +143,9 @@ class RowDecoder:
         address, width = self._address(bits_dtype(plan.matrix.dtype)), plan.shapes[0][-1]
         entries = [address, *plan.matrix.shape, width, plan.matrix.dtype.itemsize]
         entries.append(self._has_scratch)
-        for payload, offset, spec in (plan.sections[name] for name in self.sections):
-            entries += payload, offset, spec.nbytes
+        for name in self.sections:
+            payload, offset, spec = plan.sections[name]
+            entries += payload, offset, spec.nbytes, name in self.streams
         return np.array(entries, np.int64)
 
     def _address(self, item: torch.dtype) -> int:
@@ -134,7 +153,7 @@ class RowDecoder:
             names = {
                 "_decode_rows": self._function,
                 "_ITEM": getattr(np, f"int{8 * item.itemsize}"),
-                "_TABLE_LENGTH": _SECTIONS + 3 * len(self.sections),
+                "_TABLE_LENGTH": _SECTIONS + _PER_SECTION * len(self.sections),
             }
             label = f"{self._function.__module__.split('.')[-2]}_{self.sections[-1]}{item.itemsize}"
             # If two threads compile it at once, both must use the copy that is kept alive.

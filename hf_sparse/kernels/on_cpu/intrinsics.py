@@ -110,17 +110,22 @@ def count_ones(typing_context: Any, value: Any) -> Any:
     return types.int64(types.int64), lambda context, builder, _, args: builder.ctpop(args[0])
 
 
-@intrinsic
-def prefetch(typing_context: Any, array: Any, index: Any) -> Any:
-    """Asks for that element's cache line. Any index is safe, since nothing is read."""
+def _prefetching(locality: int) -> Any:
+    @intrinsic
+    def prefetch(typing_context: Any, array: Any, index: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+            address, word = element_address(context, builder, signature, args, 8, 0), ir.IntType(32)
+            kind = ir.FunctionType(ir.VoidType(), [address.type, word, word, word])
+            function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+            builder.call(function, [address, word(0), word(locality), word(1)])  # To read data.
 
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        address, word = element_address(context, builder, signature, args, 8, 0), ir.IntType(32)
-        kind = ir.FunctionType(ir.VoidType(), [address.type, word, word, word])
-        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        builder.call(function, [address, word(0), word(3), word(1)])  # Read, keep, data.
+        return types.void(array, types.int64), generate
 
-    return types.void(array, types.int64), generate
+    return prefetch
+
+
+# They ask for an element's line in the first cache or the second. Any index is safe.
+prefetch, prefetch_far = _prefetching(3), _prefetching(2)
 
 
 @intrinsic

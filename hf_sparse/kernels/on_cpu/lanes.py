@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from hf_sparse.kernels.on_cpu import floats
+from hf_sparse.kernels.on_cpu import floats, streams
 from hf_sparse.kernels.on_cpu.floats import fold, multiply_add
 from hf_sparse.kernels.on_cpu.intrinsics import opaque
 from hf_sparse.kernels.on_cpu.threads import inner_kernel
@@ -24,6 +24,12 @@ _LEAST_ROWS_FOR_A_BATCH = 16  # A large batch is read again for each tile.
 def tile_rows(cols: int, batch: int) -> int:
     least = 2 if batch <= 2 else _LEAST_ROWS_FOR_A_BATCH
     return max(least, min(_TILE_WEIGHTS // cols & ~1, 64))
+
+
+@inner_kernel
+def count_steps(height: int, cols: int, batch: int) -> int:
+    """How often `add_up` advances the streams."""
+    return batch * (height + height % 2)
 
 
 @inner_kernel
@@ -105,6 +111,7 @@ def add_up(
     setting: int,
     is_float16: bool,
     sums: np.ndarray,
+    ahead: np.ndarray,
 ) -> None:
     """Leaves the sum for each item and row at `item * height + row`. It has no `setting`."""
     x, wide = inputs
@@ -113,7 +120,9 @@ def add_up(
         own = wide[2 * half * item :]
         for row in range(0, height, 2):
             upper, lower = tile[row * cols :], tile[min(row + 1, height - 1) * cols :]
+            streams.advance(ahead)
             low = _add_half(upper, lower, own[:half], is_float16)
+            streams.advance(ahead)
             high = _add_half(upper[32:], lower[32:], own[half : 2 * half], is_float16)
             sums[u64(item * height + row)] = _fold_sums(low[0], high[0], is_float16)
             if row + 1 < height:

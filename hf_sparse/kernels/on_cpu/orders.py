@@ -123,7 +123,7 @@ def _copy_rows(
         out[i] = values[i]
 
 
-_DENSE = RowDecoder(_copy_rows, ("values",))
+_DENSE = RowDecoder(_copy_rows, ("values",), ("values",))
 
 
 def dense_source(matrix: torch.Tensor) -> Source:

@@ -11,6 +11,7 @@ import numpy as np
 from numba import types
 from numba.extending import intrinsic
 
+from hf_sparse.kernels.on_cpu import streams
 from hf_sparse.kernels.on_cpu.intrinsics import load_i32
 from hf_sparse.kernels.on_cpu.processor import FEATURES
 from hf_sparse.kernels.on_cpu.threads import inner_kernel
@@ -26,6 +27,12 @@ _PAIRS, _SUMS = Vector(32, ROWS), Vector(32, ROWS, True)
 
 def tile_rows(cols: int, batch: int) -> int:
     return ROWS
+
+
+@inner_kernel
+def count_steps(height: int, cols: int, batch: int) -> int:
+    """How often `add_up` advances the streams."""
+    return cols // STEP
 
 
 @intrinsic
@@ -149,6 +156,7 @@ def add_up(
     block: int,
     is_float16: bool,
     sums: np.ndarray,
+    ahead: np.ndarray,
 ) -> None:
     """As in lanes.py. `sums` has room for 16 rows of each block, and `tile` for 16 rows."""
     x, wide = inputs
@@ -160,6 +168,7 @@ def add_up(
     for within in range(0, min(block, cols), STEP):
         at = 0
         for col in range(within, cols, block):
+            streams.advance(ahead)
             upper = _load_four(tile, col, cols) + _load_four(tile, col + 4 * cols, cols)
             lower = _load_four(tile, col + 8 * cols, cols) + _load_four(tile, col + 12 * cols, cols)
             _add_step(_transpose(upper + lower), wide[col // 2 * held :], sums[at:], held)

@@ -23,8 +23,9 @@ from hf_sparse.kernels.on_cpu.floats import (
     value_of_bfloat16,
     value_of_float16,
 )
-from hf_sparse.kernels.on_cpu.intrinsics import array_at
+from hf_sparse.kernels.on_cpu.intrinsics import array_at, stack_array
 from hf_sparse.kernels.on_cpu.processor import MULTIPLIES_BF16
+from hf_sparse.kernels.on_cpu.streams import LINE, ROOM, aim
 from hf_sparse.kernels.on_cpu.threads import inlined_kernel, inner_kernel, parallel_kernel, variant
 
 u64 = np.uint64  # Unsigned indices spare numba its check for negative ones.
@@ -33,11 +34,11 @@ LEAST_USUAL = 2.0**-100
 
 _LEAST_USUAL_BITS = int(np.float32(LEAST_USUAL).view(np.uint32))
 _INFINITY_BITS = 0x7F800000
-_LINE = 64  # The bytes in a cache line.
 
 # Each order's and dtype's copy of the kernels below has its own values under these names.
 _IS_FLOAT16 = False
 _prepare: Any = None
+_count_steps: Any = None
 _add_up: Any = None
 _share: Any = None
 
@@ -65,7 +66,7 @@ def fastest_order(dtype: torch.dtype, cols: int) -> Order:
 def _aligned(room: np.ndarray, nbytes: int, dtype: Any) -> tuple[np.ndarray, np.ndarray]:
     """An array that starts on a cache line in `room`, and what is left after it."""
     start = np.int64(room.ctypes.data)
-    return array_at(start + -start % _LINE, nbytes, dtype), room[nbytes + _LINE :]
+    return array_at(start + -start % LINE, nbytes, dtype), room[nbytes + LINE :]
 
 
 @inner_kernel
@@ -97,11 +98,14 @@ def _multiply_share(
     out = array_at(addresses[1], 2 * batch * rows, np.uint16)
     tile, room = _aligned(room, 2 * step * cols, np.uint16)
     sums, scratch = _aligned(room, sums_nbytes, np.float32)
+    ahead = stack_array(ROOM, np.int64)
     for number in range(tiles * thread // threads, tiles * (thread + 1) // threads):
         top = number * step
         height = min(step, rows - top)
         decode_rows(source, first + top, height, np.int64(tile.ctypes.data), scratch)
-        _add_up(tile, height, cols, inputs, block, _IS_FLOAT16, sums)
+        steps = _count_steps(height, cols, batch)
+        used = aim(source, first + top + step, step, steps, ahead)
+        _add_up(tile, height, cols, inputs, block, _IS_FLOAT16, sums, ahead[:used])
         for item in range(batch):
             for row in range(height):
                 total = sums[u64(item * height + row)]
@@ -128,9 +132,9 @@ def _multiply(
     sums_nbytes = 4 * held * step * ((cols + block - 1) // block if block else 1)
     x = array_at(x_at, 2 * batch * cols, np.uint16)
     wide_nbytes = (2 if block else 4) * held * cols
-    own_nbytes = 2 * step * cols + sums_nbytes + scratch_nbytes(table, step) + 3 * _LINE
-    shared = np.empty(wide_nbytes + _LINE, np.uint8)
-    rooms = np.empty((threads, own_nbytes + -own_nbytes % _LINE), np.uint8)
+    own_nbytes = 2 * step * cols + sums_nbytes + scratch_nbytes(table, step) + 3 * LINE
+    shared = np.empty(wide_nbytes + LINE, np.uint8)
+    rooms = np.empty((threads, own_nbytes + -own_nbytes % LINE), np.uint8)
     _prepare(x, cols, _IS_FLOAT16, _aligned(shared, wide_nbytes, np.float32)[0])
     for thread in numba.prange(threads):
         inputs = x, _aligned(shared, wide_nbytes, np.float32)[0]
@@ -147,6 +151,7 @@ def _multiply(
 def _kernel(family: ModuleType, is_float16: bool) -> Callable[..., int]:
     label = f"{family.__name__.rpartition('.')[2]}_{'float16' if is_float16 else 'bfloat16'}"
     names = {"_IS_FLOAT16": is_float16, "_prepare": family.prepare, "_add_up": family.add_up}
+    names["_count_steps"] = family.count_steps
     share = inner_kernel(variant(_multiply_share, label, **names))
     return parallel_kernel(variant(_multiply, label, _share=share, **names))
 
