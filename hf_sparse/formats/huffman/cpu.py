@@ -31,8 +31,8 @@ from hf_sparse.kernels.on_cpu.vectors import (
     choose,
     equal,
     load,
-    load_each_word_four_times,
-    load_repeated_word,
+    load_repeated_neighbours,
+    load_repeated_words,
     load_sixteens,
     store,
     top_bits,
@@ -69,7 +69,7 @@ _CARRY_EIGHT = _for_each_sixteen([128] * 8 + [7] * 8)
 @inner_kernel
 def _read_digits(tier: np.ndarray, at: int, places: np.ndarray) -> Any:
     """A vector of the digits from byte `at` on."""
-    shifted = load_each_word_four_times(tier, at) >> load(_SHIFTS, 0, WORDS)
+    shifted = load_repeated_neighbours(tier, at, 4) >> load(_SHIFTS, 0, WORDS)
     return shuffle_bytes(view(shifted, BYTES) & 3, load(places, 0, BYTES))
 
 
@@ -123,7 +123,7 @@ def _decode_lower_tiers(
         for i in range(0, end[1] - (last & ~1), VECTOR_BYTES):
             prefetch(tail, (last + i >> 1) + _AHEAD // 16)
             store(symbols, i, look_up_nibbles(entries, tail, last + i >> 1))
-    entries = load_repeated_word(table, 4)
+    entries = view(load_repeated_words(table, 4, 0), BYTES)
     for i in range(0, end[0] - second, VECTOR_BYTES):
         prefetch(tail, (second + i >> 2) + _AHEAD // 4)
         digits = _read_digits(tail, second + i >> 2, _SECOND_PLACES)
@@ -141,7 +141,7 @@ def _decode_first_tier(
     swapped: int,
     out: np.ndarray,
 ) -> None:
-    entries, at = load_repeated_word(table, 0), 0
+    entries, at = view(load_repeated_words(table, 0, 0), BYTES), 0
     for line in range(len(out) // 64):
         prefetch(raw, 64 * line + _AHEAD)
         prefetch(first, 16 * line + _AHEAD // 4)

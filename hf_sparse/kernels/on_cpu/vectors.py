@@ -5,7 +5,7 @@ for every lane. Float vectors take only `+`.
 """
 
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from llvmlite import ir
@@ -113,34 +113,33 @@ def load(typing_context: Any, array: Any, index: Any, kind: Any) -> Any:
     return kind.instance_type(array, types.int64, kind), generate
 
 
-@intrinsic
-def load_sixteens(typing_context: Any, array: Any, index: Any, step: Any) -> Any:
-    """Each 16 bytes of the result come from one place, and those are `step` apart."""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        steps = (builder.mul(args[2], args[2].type(i)) for i in range(VECTOR_BYTES // 16))
-        places = ((args[0], builder.add(args[1], own)) for own in steps)
-        return join(builder, [_load(context, builder, signature, at, U8X16) for at in places])
-
-    return BYTES(array, types.int64, types.int64), generate
-
-
-def _repeating(times: int, kind: Vector) -> Any:
-    """An intrinsic that loads words of 32 bits, and fills `kind` with each so many times."""
+def _gathering(piece: Vector, kind: Vector, lanes: Sequence[int]) -> Any:
+    """An intrinsic that fills `kind` with these lanes of several pieces, `step` apart."""
 
     @intrinsic
-    def repeat(typing_context: Any, array: Any, index: Any) -> Any:
+    def gather(typing_context: Any, array: Any, index: Any, step: Any) -> Any:
         def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            words = _load(context, builder, signature, args, Vector(32, WORDS.lanes // times))
-            lanes = (lane // times for lane in range(WORDS.lanes))
-            return builder.bitcast(pick(builder, words, words, lanes), kind.llvm())
+            parts = []
+            for i in range(kind.lanes // len(lanes)):
+                at = builder.add(args[1], builder.mul(args[2], args[2].type(i)))
+                own = _load(context, builder, signature, (args[0], at), piece)
+                parts.append(pick(builder, own, own, lanes))
+            return join(builder, parts)
 
-        return kind(array, types.int64), generate
+        return kind(array, types.int64, types.int64), generate
 
-    return repeat
+    return gather
 
 
-load_each_word_four_times, load_repeated_word = _repeating(4, WORDS), _repeating(WORDS.lanes, BYTES)
+# Each 16 bytes of the result come from one place: all sixteen, or one word four times.
+load_sixteens = _gathering(U8X16, BYTES, range(16))
+load_repeated_words = _gathering(Vector(32, 1), WORDS, [0] * 4)
+# The same for words that lie together. It is faster only where a shuffle across lanes is cheap.
+load_repeated_neighbours = (
+    _gathering(Vector(32, 4), WORDS, [lane // 4 for lane in range(16)])
+    if VECTOR_BYTES == 64
+    else load_repeated_words
+)
 
 
 @intrinsic
