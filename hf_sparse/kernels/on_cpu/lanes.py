@@ -17,7 +17,7 @@ from hf_sparse.kernels.on_cpu.vectors import F32X8, U16X8, U16X16, load, store, 
 u64 = np.uint64  # Unsigned indices spare numba its check for negative ones.
 
 _SUMS = 64
-_TILE_WEIGHTS = 8192  # For a small batch a tile stays in the first cache, beside the input.
+_TILE_WEIGHTS = 32768  # It stays in the second cache. One that fits the first was slower.
 _LEAST_ROWS_FOR_A_BATCH = 16  # A large batch is read again for each tile.
 
 
