@@ -88,12 +88,13 @@ def test_the_check_accepts_an_order_of_ours_and_no_other(cols):
         assert order_for(wrong, (2, cols), 20) is None
 
 
-def test_the_check_sees_an_order_that_only_the_last_rows_take():
+@pytest.mark.parametrize("rows", [*range(60, 70), 115, 116, 117, 200])
+def test_the_check_sees_an_order_that_only_the_last_row_takes(rows):
     def op(x, weight, bias):
-        parts = sum_in_lanes(x, weight[:-8], bias), sum_in_lanes(x, weight[-8:], bias, lanes=32)
+        parts = sum_in_lanes(x, weight[:-1], bias), sum_in_lanes(x, weight[-1:], bias, lanes=32)
         return torch.cat(parts, -1)
 
-    assert order_for(op, (1, 256), 200) is None
+    assert order_for(op, (1, 256), rows) is None
 
 
 def test_a_wrong_kernel_is_caught_and_the_layer_decodes(monkeypatch):
@@ -198,14 +199,16 @@ def test_experts_take_the_route_that_the_report_names(
     loading, name = {"experts_implementation": implementation}, "model.layers.0.mlp.experts"
     dense = hf_sparse.load(checkpoint(architecture), **loading).get_submodule(name)
     experts = load_compressed(checkpoint(architecture), loading=loading).get_submodule(name)
-    (route,) = set(routes(experts).values())
-    select, asked = CompressedTensor.select, []
-    monkeypatch.setattr(CompressedTensor, "select", lambda *a: asked.append(a) or select(*a))
+    named, select, asked = routes(experts), CompressedTensor.select, set()
+    monkeypatch.setattr(CompressedTensor, "select", lambda *a: asked.add(a[0].shape) or select(*a))
     inputs = normal((1, 64)), torch.tensor([[6, 1]]), normal((1, 2))
     assert_same_bits(experts(*inputs), dense(*inputs))
-    assert route == ("decode" if asked else "in-kernel")
+    # torch picks its kernel by size, so the two weights may take different routes.
+    shapes = {own: experts.stored(own).shape for own in ("gate_up_proj", "down_proj")}
+    assert len(set(shapes.values())) == 2
+    assert named == {n: "decode" if shape in asked else "in-kernel" for n, shape in shapes.items()}
     if architecture == "qwen3_moe" and implementation != "batched_mm":
-        assert route == "in-kernel"
+        assert not asked
 
 
 def test_other_routes_are_named(checkpoint, monkeypatch):

@@ -104,10 +104,10 @@ class _Trial(NamedTuple):
 
 
 def _trials(call: Call) -> Iterator[_Trial]:
-    """One, or for a layer with few rows as many as it takes to use every row of the probe."""
+    """As many as it takes to use every row of the probe, and to cancel in each of the layer's."""
     probe = probes.make_probe(call.dtype, math.prod(call.x_shape[:-1]), call.x_shape[-1])
     x = probe.x.as_strided(call.x_shape, call.x_strides)
-    for first in range(0, probes.ROWS, call.rows):
+    for first in sorted({*range(0, probes.ROWS, call.rows), probes.SHIFT}):
         chosen = torch.arange(first, first + call.rows, device="cpu") % probes.ROWS
         weight = probe.weight.index_select(0, chosen)
         bias = probe.bias[chosen] if call.has_bias else None

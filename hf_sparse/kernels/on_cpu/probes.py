@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 ROWS = 61  # A prime, so that each kind of row meets every place in a library's blocks.
+SHIFT = 4  # This far after a row that does not cancel is one that does.
 
 _SMALL, _HUGE = 2.0**-5, 2.0**15
 _KINDS = 8

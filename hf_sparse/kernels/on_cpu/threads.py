@@ -37,10 +37,11 @@ def variant(function: Callable[..., Any], label: str, **names: Any) -> Callable[
 def inner_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     """A kernel that only other kernels call.
 
-    It cannot allocate arrays, and in return pays no atomic reference count for each slice.
+    It cannot allocate arrays, and in return pays no atomic reference count for each slice. It is
+    always inlined, because a call would pass its vectors through memory.
     """
-    options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False, "forceinline": True}
-    return numba.njit(function, error_model="numpy", **options)
+    options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
+    return numba.njit(function, error_model="numpy", forceinline=True, **options)
 
 
 def inlined_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
