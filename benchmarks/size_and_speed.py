@@ -17,13 +17,12 @@ from torch.nn.functional import linear
 import hf_sparse
 from benchmarks import dfloat11_peer
 from hf_sparse.bench.timing import median_seconds
-from hf_sparse.bench.weights import matmuls_of, normal_weight, pruned_for
+from hf_sparse.bench.weights import normal_weight, pruned_for
 from hf_sparse.formats import FORMATS
 
 SHAPE, COPIES = (14336, 4096), 3  # Enough that no cache holds them.
 STYLES = {
-    "fused": {"marker": "o", "color": "C0", "label": 'hf_sparse, matmul="fused"'},
-    "exact": {"marker": "s", "color": "C2", "label": 'hf_sparse, matmul="exact"'},
+    "exact": {"marker": "o", "color": "C0", "label": "hf_sparse, with identical outputs"},
     "peer": {"marker": "^", "color": "C3", "label": "Peer: decode, then multiply"},
     "dense": {"marker": "D", "color": "black", "label": "Dense bf16"},
 }
@@ -41,9 +40,9 @@ def _dense(weight):
     return weight.nbytes, functools.partial(linear, weight=weight.clone())
 
 
-def _ours(format, matmul, weight):
+def _ours(format, weight):
     packed = hf_sparse.compress(weight, format)
-    return packed.nbytes, functools.partial(hf_sparse.linear, compressed=packed, matmul=matmul)
+    return packed.nbytes, functools.partial(hf_sparse.linear, compressed=packed)
 
 
 def _zipnn(weight):
@@ -65,9 +64,7 @@ def _compressed_tensors(weight):
 def rivals(weight: torch.Tensor) -> Iterator[Rival]:
     yield Rival("dense", "dense", weight, _dense)
     for format in FORMATS:
-        pruned = pruned_for(format, weight)
-        for matmul in matmuls_of(format, weight.device):
-            yield Rival(format, matmul, pruned, functools.partial(_ours, format, matmul))
+        yield Rival(format, "exact", pruned_for(format, weight), functools.partial(_ours, format))
     yield Rival("ZipNN", "peer", weight, _zipnn)
     yield Rival("compressed-tensors", "peer", pruned_for("bitmask", weight), _compressed_tensors)
 
@@ -88,7 +85,8 @@ def measure(weight: torch.Tensor, seconds: float) -> list[tuple[Rival, float, fl
 
 def draw(points: list[tuple[Rival, float, float]], dfloat11_bits: float) -> Figure:
     figure = Figure(figsize=(9, 4.4), layout="constrained")
-    figure.suptitle(f"One {SHAPE[0]}x{SHAPE[1]} layer at batch 1, on two CPU cores (not a GPU)")
+    cores = f"two CPU cores with {torch.backends.cpu.get_cpu_capability()} (not a GPU)"
+    figure.suptitle(f"One {SHAPE[0]}x{SHAPE[1]} layer at batch 1, on {cores}")
     whole, pruned = figure.subplots(1, 2, sharey=True)
     for rival, bits, speed in points:
         is_pruned = rival.weight is not points[0][0].weight
@@ -113,7 +111,7 @@ def draw(points: list[tuple[Rival, float, float]], dfloat11_bits: float) -> Figu
 
 def _label(panel, rival: Rival, bits: float, speed: float, points) -> None:
     """Of two points that nearly meet, the slower's name goes lower."""
-    close = [s for _, b, s in points if abs(b - bits) < 0.14 and 0.7 < s / speed < 1.4]
+    close = [s for _, b, s in points if abs(b - bits) < 0.2 and 0.7 < s / speed < 1.4]
     shift = 0 if len(close) == 1 else 5 if speed == max(close) else -5
     is_left = rival.name.endswith(("dense", "huffman", "ZipNN"))
     options = {"textcoords": "offset points", "ha": "right" if is_left else "left", "va": "center"}
