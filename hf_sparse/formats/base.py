@@ -55,6 +55,10 @@ class Format(Layout):
         """False where another format is sure to be smaller, but the bound is too loose to tell."""
         return True
 
+    def has_gpu_product(self, cols: int) -> bool:
+        """Whether a Triton kernel multiplies by a matrix of this width."""
+        return self.fuses_on_gpu
+
     def check_values(self, matrix: torch.Tensor) -> None:
         """Raises FormatError if these values do not fit. Most formats take any."""
 
