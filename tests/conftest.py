@@ -6,6 +6,8 @@ import torch
 # Triton reads this when it is imported, which importing Transformers may do.
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
+    # The check on first use is slow in the interpreter, and tests/test_first_use.py covers it.
+    os.environ.setdefault("HF_SPARSE_SELF_TEST", "0")
 
 pytest_plugins = ["tests.commands", "tests.hub_server"]
 

@@ -1,0 +1,219 @@
+"""Runs a Triton kernel on known answers before a process first trusts it on a device.
+
+Each kernel gets two weights, one of whole tiles and one with ragged edges, and so compiles two
+variants. A product takes a small batch with the first, and a larger one and a bias with the second.
+"""
+
+import contextlib
+import os
+import threading
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import torch
+
+from hf_sparse.backend import VARIABLE as BACKEND_VARIABLE
+from hf_sparse.backend import backend_for
+from hf_sparse.bits.views import Spec, as_bits, dtype_name
+from hf_sparse.errors import BackendError, FormatError
+from hf_sparse.formats import known_answers
+from hf_sparse.formats.base import Format
+from hf_sparse.formats.table import FORMATS
+from hf_sparse.formats.torch_encoding import encode_in_torch
+
+VARIABLE = "HF_SPARSE_SELF_TEST"
+
+_RAGGED_WIDTHS = (333, 332, 352)  # A format gets the first that it takes.
+
+Key = tuple[Format, str, torch.dtype, torch.device]
+
+_proven: set[Key] = set()
+_failures: dict[Key, str] = {}
+_lock = threading.RLock()
+_is_proving = False  # Only the thread that holds the lock reads it.
+
+
+class Case(NamedTuple):
+    """A weight that is either a stack of experts or one matrix, as a kernel needs it."""
+
+    experts: int
+    rows: int  # Those of one expert.
+    cols: int
+    batch: int
+    is_ragged: bool
+
+
+def ensure_proven(format: Format, kernel: str, dtype: torch.dtype, device: torch.device) -> bool:
+    """Raises BackendError if this kernel gets a known answer wrong, now or on an earlier call.
+
+    `kernel` is "decode", "select", "multiply" or "multiply_chosen". Returns True if nothing remains
+    to check. Returns False if the check must wait for a later call: inside a graph capture, a trace
+    or a dispatch mode, and for the calls that a check itself makes.
+    """
+    if torch.compiler.is_dynamo_compiling():
+        return False
+    if (format, kernel, dtype, device) in _proven:
+        return True
+    if (
+        os.environ.get(VARIABLE, "").strip() == "0"
+        or backend_for(device) != "triton"
+        or FORMATS.get(format.name) is not format  # No other layout has a kernel of its own.
+    ):
+        return True
+    if device.type == "cuda" and device.index is None:
+        device = torch.device("cuda", torch.cuda.current_device())
+    key = format, kernel, dtype, device
+    if key not in _proven and key not in _failures and not _must_wait(device):
+        _prove_once(key)
+    if key in _failures:
+        raise BackendError(_failures[key])
+    return key in _proven
+
+
+def _must_wait(device: torch.device) -> bool:
+    if (
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+    ):
+        return True
+    return _is_capturing(device)
+
+
+def _is_capturing(device: torch.device) -> bool:
+    """Waiting for any device would also end a capture on the current one."""
+    if device.type != "cuda":
+        return False
+    if torch.cuda.is_current_stream_capturing():
+        return True
+    with torch.cuda.device(device):
+        return torch.cuda.is_current_stream_capturing()
+
+
+def _prove_once(key: Key) -> None:
+    """An exception, such as a full device's, is no verdict, so the next call tries again."""
+    global _is_proving
+    with _lock:
+        if _is_proving or key in _proven or key in _failures:
+            return
+        _is_proving = True
+        try:
+            with _plain_torch(key[3]):
+                failure = _find_failure(*key)
+        finally:
+            _is_proving = False
+        if failure is None:
+            _proven.add(key)
+        else:
+            _failures[key] = failure
+
+
+@contextlib.contextmanager
+def _plain_torch(device: torch.device) -> Iterator[None]:
+    """Sets aside the caller's modes. A default device is one of the torch function modes."""
+    with (
+        torch._C.DisableTorchFunction(),
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch.autocast(device.type, enabled=False),
+    ):
+        yield
+
+
+def _find_failure(
+    format: Format, kernel: str, dtype: torch.dtype, device: torch.device
+) -> str | None:
+    for case in cases_for(format, kernel, dtype):
+        found, expected = _TRIALS[kernel](format, dtype, device, case)
+        if wrong := int((found.cpu() != expected).sum()):
+            name = f" ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else ""
+            return (
+                f"The {kernel} kernel of {format.name} gives wrong {dtype_name(dtype)} results on "
+                f"{device}{name}: {wrong} of {expected.numel()} known answers differ. Use the CPU, "
+                f"or set {BACKEND_VARIABLE}=reference for the slow PyTorch path. Please report "
+                "it, with the output of: hf-sparse self-test"
+            )
+    return None
+
+
+def cases_for(format: Format, kernel: str, dtype: torch.dtype) -> list[Case]:
+    def takes(cols: int) -> bool:
+        try:
+            format.check_layout(Spec(dtype, (1, cols)))
+        except FormatError:
+            return False
+        return kernel in ("decode", "select") or format.has_gpu_product(cols)
+
+    whole = [Case(2, 64, 1024, 4, False)] if takes(1024) else []
+    return whole + [Case(3, 25, cols, 7, True) for cols in _RAGGED_WIDTHS if takes(cols)][:1]
+
+
+def weights_for(format: Format, kernel: str, dtype: torch.dtype, case: Case) -> torch.Tensor:
+    """Each kernel has its own, or an output left unwritten could hold an earlier right answer."""
+    is_product = kernel.startswith("multiply")
+    make = known_answers.weights_to_multiply if is_product else known_answers.weights_to_decode
+    is_spread = case.is_ragged or format.typical_sparsity is None
+    shape, seed = (case.experts * case.rows, case.cols), list(_TRIALS).index(kernel)
+    return make(format, dtype, shape, seed, is_spread)
+
+
+def _stored(format: Format, matrix: torch.Tensor, device: torch.device) -> list[torch.Tensor]:
+    return [payload.to(device) for payload in encode_in_torch(format, matrix)]
+
+
+# What a kernel gave, and what it should have. The trials import `ops` late, since it imports this.
+Outcome = tuple[torch.Tensor, torch.Tensor]
+
+
+def _try_decode(format: Format, dtype: torch.dtype, device: torch.device, case: Case) -> Outcome:
+    from hf_sparse.formats import ops
+
+    matrix = weights_for(format, "decode", dtype, case)
+    payloads = _stored(format, matrix, device)
+    found = ops.decode(payloads, format.name, format.version, matrix.shape, dtype)
+    return as_bits(found), as_bits(matrix)
+
+
+def _try_select(format: Format, dtype: torch.dtype, device: torch.device, case: Case) -> Outcome:
+    """Whole experts, or single ragged rows as an embedding takes them. -1 is left unwritten."""
+    from hf_sparse.formats import ops
+
+    matrix = weights_for(format, "select", dtype, case)
+    weight = matrix if case.is_ragged else matrix.view(case.experts, case.rows, case.cols)
+    index = torch.tensor([-1, len(weight) - 1, *range(0, len(weight), 7)])
+    payloads = _stored(format, matrix, device)
+    found = ops.select(payloads, format.name, format.version, weight.shape, dtype, index.to(device))
+    return as_bits(found)[1:], as_bits(weight)[index[1:]]
+
+
+def _try_multiply(format: Format, dtype: torch.dtype, device: torch.device, case: Case) -> Outcome:
+    from hf_sparse.formats import ops
+
+    matrix = weights_for(format, "multiply", dtype, case)
+    x = known_answers.inputs(case.batch, case.cols, dtype, 0)
+    bias = known_answers.bias(len(matrix), dtype) if case.is_ragged else None
+    payloads, moved = _stored(format, matrix, device), None if bias is None else bias.to(device)
+    found = ops.multiply(payloads, format.name, x.to(device), moved, len(matrix))
+    return found, known_answers.product(x, matrix, bias)
+
+
+def _try_multiply_chosen(
+    format: Format, dtype: torch.dtype, device: torch.device, case: Case
+) -> Outcome:
+    from hf_sparse.formats import ops
+
+    matrix, shape = weights_for(format, "multiply_chosen", dtype, case), case[:3]
+    x = known_answers.inputs(case.batch, case.cols, dtype, 0)
+    chosen = torch.arange(case.batch, 0, -1) % case.experts
+    payloads = _stored(format, matrix, device)
+    found = ops.multiply_chosen(payloads, format.name, x.to(device), chosen.to(device), shape)
+    return found, known_answers.chosen_product(x, matrix.view(shape), chosen)
+
+
+_TRIALS: dict[str, Callable[[Format, torch.dtype, torch.device, Case], Outcome]] = {
+    "decode": _try_decode,
+    "select": _try_select,
+    "multiply": _try_multiply,
+    "multiply_chosen": _try_multiply_chosen,
+}
