@@ -19,17 +19,18 @@ _REMEDIES = {
     "cpu": "Run: pip install numba.",
     "triton": "GPU tensors need Triton. On Linux, run: pip install triton. Elsewhere, use the CPU.",
 }
+_ROCM_REMEDY = (
+    "GPU tensors need the Triton that comes with torch for ROCm, not the one on PyPI. On Linux, "
+    "reinstall torch from its ROCm index. Elsewhere, use the CPU."
+)
 
 
 def backend_for(device: torch.device) -> str:
     """The backend that runs on `device`: "reference", "cpu" or "triton"."""
-    name = os.environ.get(VARIABLE, "").strip().lower() or "auto"
+    name = _chosen_backend()
     if name == "auto":
         if device.type not in _BY_DEVICE:
-            raise BackendError(
-                f"hf_sparse has no kernels for {device.type} tensors. Use a CPU or a CUDA or ROCm "
-                f"GPU, or set {VARIABLE}=reference for the slow PyTorch path."
-            )
+            raise _no_kernels(device)
         return _BY_DEVICE[device.type]
     if name not in _MODULES:
         raise BackendError(f"{VARIABLE} is {name!r}. Set it to auto, triton, cpu or reference.")
@@ -41,6 +42,25 @@ def backend_for(device: torch.device) -> str:
     return name
 
 
+def check_placement(device: torch.device) -> None:
+    """Raises if compressed weights could never run on `device`. Offloaded ones wait on "meta"."""
+    if device.type not in (*_BY_DEVICE, "meta") and _chosen_backend() != "reference":
+        raise _no_kernels(device)
+
+
+def _chosen_backend() -> str:
+    return os.environ.get(VARIABLE, "").strip().lower() or "auto"
+
+
+def _no_kernels(device: torch.device) -> BackendError:
+    return BackendError(
+        f"hf_sparse has no kernels for {device.type} tensors, only for the CPU and for CUDA and "
+        'ROCm GPUs. To use the CPU, pass device="cpu" to pipeline(), in place of any device_map, '
+        f'or device_map="cpu" to from_pretrained(). Or set {VARIABLE}=reference for the slow '
+        "PyTorch path."
+    )
+
+
 @functools.cache
 def load_kernels(package: str, backend: str) -> ModuleType:
     try:
@@ -48,8 +68,9 @@ def load_kernels(package: str, backend: str) -> ModuleType:
     except ImportError as error:
         if backend not in _REMEDIES:
             raise
+        remedy = _ROCM_REMEDY if backend == "triton" and torch.version.hip else _REMEDIES[backend]
         raise BackendError(
-            f"The {backend} backend cannot load ({error}). {_REMEDIES[backend]} "
+            f"The {backend} backend cannot load ({error}). {remedy} "
             f"Or set {VARIABLE}=reference for the slow PyTorch path."
         ) from error
 

@@ -25,6 +25,7 @@ from hf_sparse.integration.notes import note_dense
 from hf_sparse.integration.old_state_dicts import accept_old_payloads
 from hf_sparse.integration.origin import origin_of, public_name
 from hf_sparse.integration.parallel import Reslicing, follow_class_changes, is_distributed
+from hf_sparse.integration.placement import check_device_map, guard_moves
 from hf_sparse.integration.planning import decoding_nbytes, estimated_nbytes
 from hf_sparse.integration.reloading import expect_unused, find_weights, make_room, planned_dtype
 from hf_sparse.integration.saving import (
@@ -67,6 +68,9 @@ class SparseQuantizer(HfQuantizer):
     @property
     def _op(self) -> CompressWeights | None:
         return self._loading and self._loading.op  # type: ignore[return-value]
+
+    def validate_environment(self, *args: Any, **kwargs: Any) -> None:
+        check_device_map(kwargs.get("device_map"))
 
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
         config, files = self.quantization_config, kwargs.get("checkpoint_files") or []
@@ -163,6 +167,7 @@ class SparseQuantizer(HfQuantizer):
                 if part is not model and compressed_slots(part):
                     part.hf_quantizer, part._weight_conversions = self, []
             guard_experts(model)
+            guard_moves()
             model.register_state_dict_post_hook(guard_when_nested)
             model.register_load_state_dict_pre_hook(drop_guards)
         for _, config in list(compressed_parts(model.config)):  # The whole has the manifest now.

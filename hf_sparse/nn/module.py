@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from hf_sparse.backend import check_placement
 from hf_sparse.errors import CheckpointError, warn
 from hf_sparse.formats import PARTS, CompressedTensor, Stored
 from hf_sparse.nn.binding import Binding
@@ -103,8 +104,11 @@ class CompressedModule(nn.Module):
         probe = torch.empty(0, dtype=self.compute_dtype, device=device)
         if fn(probe.to(torch.int16)).dtype != torch.int16:
             raise RuntimeError("Module.type() would cast compressed bytes. Use .to(dtype).")
+        moved = fn(probe)
+        if moved.device != device:
+            check_placement(moved.device)
         was_fused = not self.why_exact()
-        self.compute_dtype, self._bindings = fn(probe).dtype, {}
+        self.compute_dtype, self._bindings = moved.dtype, {}
         super()._apply(fn, recurse)
         if was_fused and (reason := self.why_exact()):
             warn(f"{reason}, so layers now run exact.")

@@ -1,0 +1,47 @@
+"""Refuses to place a compressed model on a device that has no kernels, such as Apple's MPS.
+
+`pipeline()` and `device_map="auto"` choose such a device unasked. Without these checks the model
+would load, and then fail in its first forward pass.
+"""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+
+from hf_sparse.backend import check_placement
+from hf_sparse.nn.slots import compressed_slots
+
+
+def check_device_map(device_map: Mapping[str, Any] | str | None) -> None:
+    """Checks every device, since layers that are mapped to "cpu" or "disk" run on another one.
+
+    A strategy such as "auto" passes. Transformers asks again with the map that it makes from it.
+    """
+    for place in device_map.values() if isinstance(device_map, Mapping) else ():
+        if isinstance(place, int):  # It counts the machine's own accelerators, of whichever type.
+            place = torch.accelerator.current_accelerator()
+        if place is not None and place != "disk":
+            check_placement(torch.device(place))
+
+
+@functools.cache
+def guard_moves() -> None:
+    """Makes `.to()` on a compressed model check the device before it moves any tensor.
+
+    A layer's own check comes after the embeddings have moved, and torch has no hook for a move.
+    The method is replaced on the class because one set on an instance would go on referring to
+    that instance from a shallow copy. Dense models pass straight through.
+    """
+    replaced = vars(PreTrainedModel).get("_apply")  # Another library may have set one.
+
+    def _apply(self: Any, fn: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) -> Any:
+        if compressed_slots(self):
+            check_placement(fn(torch.empty(0, device="cpu")).device)
+        if replaced is not None:
+            return replaced(self, fn, *args, **kwargs)
+        return super(PreTrainedModel, self)._apply(fn, *args, **kwargs)
+
+    PreTrainedModel._apply = _apply  # type: ignore[method-assign]
