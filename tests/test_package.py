@@ -90,6 +90,14 @@ def test_an_install_from_a_git_url(tree, programs, dense, tmp_path):
     assert_it_compresses_and_generates(programs, dense)
 
 
+def test_triton_is_left_to_torch():
+    """ROCm's torch brings it as triton-rocm, whose files pip would overwrite with PyPI's triton."""
+    tomllib = pytest.importorskip("tomllib")
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = [name for names in project["optional-dependencies"].values() for name in names]
+    assert [name for name in project["dependencies"] + extras if "triton" in name] == []
+
+
 def test_without_triton_every_format_runs_on_the_cpu_and_a_gpu_gets_a_remedy():
     script = f"""
 import sys
