@@ -29,11 +29,13 @@ def test_an_impossible_choice_raises(name, device, message, monkeypatch):
         backend.backend_for(torch.device(device))
 
 
-def test_a_named_backend_that_cannot_load_raises(monkeypatch):
+@pytest.mark.parametrize(("hip", "remedy"), [(None, "pip install triton"), ("7.1", "ROCm index")])
+def test_a_named_backend_that_cannot_load_raises(hip, remedy, monkeypatch):
+    monkeypatch.setattr(torch.version, "hip", hip)
     monkeypatch.setenv("HF_SPARSE_BACKEND", "triton")
     monkeypatch.setitem(sys.modules, "hf_sparse.formats.huffman.gpu", None)
     backend.load_kernels.cache_clear()
-    with pytest.raises(BackendError, match="triton backend cannot load.*pip install triton"):
+    with pytest.raises(BackendError, match=f"triton backend cannot load.*{remedy}"):
         compress(normal((4, 4)), "huffman")
 
 
@@ -82,3 +84,27 @@ assert os.wait()[1] == 0
     env = {**os.environ, "NUMBA_THREADING_LAYER": layer, "NUMBA_NUM_THREADS": "3"}
     result = run_python("-c", script, env=env)
     assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize(
+    ("settings", "layer"),
+    [
+        ({}, "workqueue"),
+        ({"NUMBA_THREADING_LAYER": "omp"}, "omp"),
+        ({"NUMBA_THREADING_LAYER_PRIORITY": "omp tbb workqueue"}, "omp"),
+    ],
+)
+def test_numba_loads_no_openmp_beside_the_one_in_torchs_macos_wheel(settings, layer):
+    if layer == "omp" and sys.platform != "linux":
+        pytest.skip("numba may have no OpenMP here")
+    script = """
+import pathlib, sys, numba
+sys.modules["numba.np.ufunc.tbbpool"] = None
+from hf_sparse.kernels.on_cpu import threads
+threads._TORCHS_OWN_OPENMP = pathlib.Path(sys.executable)
+threads._use_threads(1)
+print(numba.threading_layer(), "numba.np.ufunc.omppool" in sys.modules)
+"""
+    env = {key: value for key, value in os.environ.items() if "THREADING_LAYER" not in key}
+    result = run_python("-c", script, env=env | settings)
+    assert result.stdout == f"{layer} {layer == 'omp'}\n", result.stderr

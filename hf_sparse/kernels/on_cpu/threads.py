@@ -5,6 +5,7 @@ import os
 import threading
 import types
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numba
@@ -81,11 +82,25 @@ def addressed_kernel(function: Callable[..., int]) -> Any:
 _pool_lock = threading.Lock()
 _this_thread = threading.local()
 
+# Only torch's wheels for macOS have this file.
+_TORCHS_OWN_OPENMP = Path(torch.__file__).parent / "lib" / "libomp.dylib"
+
+
+def _avoid_a_second_openmp() -> None:
+    """Has numba prefer its own pool where it cannot share torch's OpenMP, which is on macOS.
+
+    There numba would load any other libomp.dylib that it finds, such as conda's, and two copies
+    crash the process. A layer or a priority that the user has named still wins.
+    """
+    if _TORCHS_OWN_OPENMP.is_file() and "NUMBA_THREADING_LAYER_PRIORITY" not in os.environ:
+        numba.config.THREADING_LAYER_PRIORITY = ["tbb", "workqueue", "omp"]
+
 
 def _use_threads(count: int) -> bool:
     """Sets this thread's team size in numba. Returns whether threads may enter its pool at once."""
     with _pool_lock:
         before = torch.get_num_threads()
+        _avoid_a_second_openmp()  # Not at import: numba resets its config if its variables change.
         numba.set_num_threads(count)
         # Starting, numba resets the OpenMP that torch shares.
         if torch.get_num_threads() != before:
