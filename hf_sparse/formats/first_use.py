@@ -100,7 +100,7 @@ def _prove_once(key: Key) -> None:
         _is_proving = True
         try:
             with _plain_torch(key[3]):
-                failure = _find_failure(*key)
+                failure = find_failure(*key)
         finally:
             _is_proving = False
         if failure is None:
@@ -121,9 +121,10 @@ def _plain_torch(device: torch.device) -> Iterator[None]:
         yield
 
 
-def _find_failure(
+def find_failure(
     format: Format, kernel: str, dtype: torch.dtype, device: torch.device
 ) -> str | None:
+    """Runs the check, whatever is known already, and says what is wrong if anything is."""
     for case in cases_for(format, kernel, dtype):
         found, expected = _TRIALS[kernel](format, dtype, device, case)
         if wrong := int((found.cpu() != expected).sum()):

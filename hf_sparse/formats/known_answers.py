@@ -23,7 +23,7 @@ _SPREAD = np.arange(32, dtype=np.uint16) % 8 + 1
 _FEW = np.repeat(np.array([1, 2, 3, 4], np.uint16), [14, 13, 4, 1])
 
 # The weights that a group of four may keep in 2:4, first weight lowest.
-_TWO_OF_FOUR = np.array([3, 5, 6, 9, 10, 12, 3, 5, 6, 9, 10, 12, 0, 1, 4, 8], np.uint8)
+_TWO_OF_FOUR = np.array([3, 5, 6, 9, 10, 12] * 40 + [0, 1, 2, 4, 8], np.uint8)
 
 # -0.0, both infinities, two NaNs, and the least and greatest subnormals.
 _UNUSUAL = np.array([0x8000, 0x7F80, 0xFF80, 0x7FC1, 0xFFFF, 0x0001, 0x807F], np.uint16)
@@ -105,7 +105,7 @@ def _rare_columns(cols: int) -> np.ndarray:
 
 def _kept(format: Format, shape: tuple[int, int], random: np.random.Generator) -> np.ndarray:
     if format.typical_sparsity == "2:4":
-        groups = _TWO_OF_FOUR[random.integers(0, 16, (shape[0], shape[1] // 4, 1), np.uint8)]
+        groups = random.choice(_TWO_OF_FOUR, (shape[0], shape[1] // 4, 1))
         return (groups >> np.arange(4, dtype=np.uint8) & 1).view(bool).reshape(shape)
     kept = np.ones(shape, bool)
     if format.typical_sparsity is not None:
