@@ -6,10 +6,11 @@ import pytest
 import torch
 
 from hf_sparse import BackendError
-from hf_sparse.bench import models, timing
+from hf_sparse.bench import display, models, timing, weights
 from hf_sparse.bench.layers import LayerBench
 from hf_sparse.cli.main import main
 from hf_sparse.formats import FORMATS
+from hf_sparse.nn.binding import Binding
 from tests.models import load_compressed
 from tests.tensors import FUSED_FORMATS
 
@@ -33,7 +34,64 @@ def test_layers_and_a_given_model(checkpoint, tmp_path, capsys):
     assert last["speed"] == dense["seconds"] / last["seconds"]
     peaks = {(row["format"], row["matmul"]): row["peak_bytes"] for row in results["generate"]}
     assert peaks["2:4", "fused"] <= peaks["2:4", "exact"] < peaks["dense", "exact"]
-    assert f"{last['speed']:.2f}x\nFor a large batch" in capsys.readouterr().out
+    assert f"{last['speed']:.2f}x\nA dash means" in capsys.readouterr().out
+    assert [row["fused_share"] for row in results["generate"][:3]] == [0, 0, 1]
+    assert "eager_seconds" not in last
+
+
+@pytest.mark.parametrize("has_fast_matmul", [True, False])
+def test_a_batch_that_would_run_exact_is_not_called_fused(has_fast_matmul, monkeypatch):
+    monkeypatch.setattr(weights, "limits", lambda backend, dtype: (4, has_fast_matmul))
+    layer = LayerBench((64, 256), ["huffman"], CPU, working_set=1, seconds=0)
+    assert [row["matmul"] for row in layer.multiplying(4)[1:]] == ["exact", "fused"]
+    rows = layer.multiplying(5)
+    assert ("fused" in [row["matmul"] for row in rows]) != has_fast_matmul
+    assert ("/     -" in display._matmul_table(rows)) == has_fast_matmul
+
+
+def test_a_weight_without_a_fused_kernel_is_not_called_fused(monkeypatch):
+    monkeypatch.setattr(weights, "why_not_fused", lambda *args: "the card is too old")
+    layer = LayerBench((64, 256), ["huffman"], CPU, working_set=1, seconds=0)
+    assert [row["matmul"] for row in layer.multiplying(1)] == ["exact", "exact"]
+
+
+@pytest.mark.filterwarnings("ignore::hf_sparse.SparseWarning")
+def test_a_model_is_called_fused_only_as_far_as_it_is(checkpoint, monkeypatch):
+    def rows_without_kernels_for(*widths):
+        def why_exact(layer):
+            return "no kernel" if layer.in_features in widths else None
+
+        monkeypatch.setattr("hf_sparse.nn.layers.CompressedLayer.why_exact", why_exact)
+        return list(models.generating(str(checkpoint()), ["huffman"], CPU, 1, 1))
+
+    assert [row["matmul"] for row in rows_without_kernels_for(64, 144)] == ["exact", "exact"]
+    assert "79% fused" in display._generate_table("model", rows_without_kernels_for(144))
+
+
+def test_eager_times_stand_beside_replayed_ones(monkeypatch):
+    for module in ("layers", "timing"):
+        monkeypatch.setattr(f"hf_sparse.bench.{module}.replays_graphs", lambda device: True)
+    monkeypatch.setattr(timing, "_graph_timer", lambda calls, device: lambda: 7.0)
+    rows = LayerBench((64, 256), ["huffman"], CPU, working_set=1, seconds=0).multiplying(1)
+    assert [(row["seconds"], row["speed"]) for row in rows] == [(7, 1)] * 3
+    assert rows[2]["eager_speed"] == rows[0]["eager_seconds"] / rows[2]["eager_seconds"]
+    eager, replayed = display._matmul_table(rows).splitlines()[2:4]
+    assert "eager" in eager and eager.endswith(f"{rows[2]['eager_speed']:.2f}x")
+    assert "replayed" in replayed and "7000.000" in replayed
+
+
+def test_a_timed_layer_binds_once(monkeypatch):
+    layer, bound = LayerBench((64, 256), ["huffman"], CPU, working_set=1, seconds=0), []
+    bind = Binding.__init__
+    monkeypatch.setattr(Binding, "__init__", lambda *args: bound.append(1) or bind(*args))
+    assert len(layer.multiplying(1)) - 1 == len(bound) == 2
+
+
+def test_the_model_is_warm_before_its_peak_is_measured(checkpoint, monkeypatch):
+    model, calls = load_compressed(checkpoint()), []
+    monkeypatch.setattr(model, "generate", lambda *args, **options: calls.append(options))
+    monkeypatch.setattr(models, "_peak_bytes", lambda run, device: 10**9 * len(calls))
+    assert models._measure(model, tokens=2, runs=1)["peak_bytes"] > 10**9
 
 
 def test_a_random_model_by_default(tmp_path, monkeypatch):

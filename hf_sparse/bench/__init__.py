@@ -1,1 +1,1 @@
-"""What `hf-sparse bench` measures."""
+"""What `hf-sparse bench` measures, and what `hf-sparse self-test` checks."""

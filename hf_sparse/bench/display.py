@@ -39,24 +39,33 @@ def _decode_table(rows: list[Row]) -> str:
 
 
 def _matmul_table(rows: list[Row]) -> str:
-    groups = _grouped(rows, "shape", "batch")
-    cells = [
-        ["Shape", "Batch", "Dense, ms", *dict.fromkeys(row["format"] for row in groups[0][1:])]
-    ]
+    groups, has_eager = _grouped(rows, "shape", "batch"), "eager_seconds" in rows[0]
+    formats = dict.fromkeys(row["format"] for row in groups[0][1:])
+    cells = [["Shape", "Batch", *["Run"] * has_eager, "Dense, ms", *formats]]
+    runs = {"eager_": ["eager"], "": ["replayed"]} if has_eager else {"": []}
     for dense, *others in groups:
-        speeds = (
-            " / ".join(f"{row['speed']:.2f}x" for row in own) for own in _grouped(others, "format")
-        )
-        cells.append([_shape(dense), str(dense["batch"]), f"{dense['seconds'] * 1e3:.3f}", *speeds])
-    note = "For a large batch, fused decodes once and calls torch's fastest matmul."
-    return f"Matmul: speed against dense, exact / fused\n{table(cells)}\n{note}"
+        for prefix, run in runs.items():
+            speeds = (_speeds(own, f"{prefix}speed") for own in _grouped(others, "format"))
+            milliseconds = f"{dense[f'{prefix}seconds'] * 1e3:.3f}"
+            cells.append([_shape(dense), str(dense["batch"]), *run, milliseconds, *speeds])
+    notes = ["A dash means that fused would run exact, as it may for a large batch."]
+    if has_eager:
+        notes.append("Eager includes Python's time. Replayed, from a CUDA graph, leaves it out.")
+    return "\n".join(["Matmul: speed against dense, exact / fused", table(cells), *notes])
+
+
+def _speeds(rows: list[Row], key: str) -> str:
+    speeds = {row["matmul"]: f"{row[key]:.2f}x" for row in rows}
+    return f"{speeds[EXACT]} / {speeds.get(FUSED, '-'):>5}"
 
 
 def _generate_table(model: str, rows: list[Row]) -> str:
     cells = [["Format", "Matmul", "Tokens/s", "Against dense", "Peak memory"]]
     for row in rows:
         speeds = f"{row['tokens_per_second']:.1f}", f"{row['speed']:.2f}x"
-        cells.append([row["format"], row["matmul"], *speeds, readable_size(row["peak_bytes"])])
+        share = row["fused_share"]
+        matmul = f"{min(share, 0.99):.0%} fused" if 0 < share < 1 else row["matmul"]
+        cells.append([row["format"], matmul, *speeds, readable_size(row["peak_bytes"])])
     return f"Generating with {model}\n" + table(cells)
 
 
@@ -67,7 +76,8 @@ def plot(results: dict[str, Any], path: Path) -> None:
     shapes = _grouped(results["matmul"], "shape")
     panels = len(shapes) + bool(results["generate"])
     figure = Figure(figsize=(2 + 3.4 * panels, 4), layout="constrained")
-    figure.suptitle(results["machine"]["device"])
+    is_replayed = any("eager_seconds" in row for row in results["matmul"])
+    figure.suptitle(results["machine"]["device"] + ", layers replayed from graphs" * is_replayed)
     axes = figure.subplots(1, panels, squeeze=False)[0]
     formats = dict.fromkeys(row["format"] for row in results["matmul"] + results["generate"])
     colours = {name: "gray" if name == DENSE else f"C{i - 1}" for i, name in enumerate(formats)}

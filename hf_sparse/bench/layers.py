@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from hf_sparse.bench.timing import Call, median_seconds
-from hf_sparse.bench.weights import matmuls_of, normal_weight, pruned_for
+from hf_sparse.bench.timing import Call, median_seconds, replays_graphs
+from hf_sparse.bench.weights import linear_layer, normal_weight, pruned_for, runs_fused
 from hf_sparse.bits.views import ceil_div
 from hf_sparse.errors import BackendError
 from hf_sparse.formats import DENSE, CompressedTensor, compress
 from hf_sparse.kernels.on_cpu.pages import prefer_huge_pages
-from hf_sparse.nn.functional import EXACT, linear
+from hf_sparse.nn.functional import EXACT, FUSED
 
 LLAMA_8B_SHAPES = ((4096, 4096), (1024, 4096), (14336, 4096), (4096, 14336))
 
@@ -59,18 +59,19 @@ class LayerBench:
         ]
 
     def multiplying(self, batch: int) -> list[Row]:
+        """Fused has a row only where it differs from exact. On a GPU a row has eager times too."""
         x = (normal_weight(batch, self.dense[0].shape[1]) * 50).to(self._device)
         # On a CPU a large batch is slow, and bound by arithmetic, so fewer copies will do.
         used = slice(ceil_div(len(self.dense), ceil_div(batch, 16)) if x.is_cpu else None)
-        dense = [functools.partial(torch.nn.functional.linear, x, w) for w in self.dense[used]]
+        dense = [functools.partial(linear_layer(w), x) for w in self.dense[used]]
         rivals: dict[tuple[str, str], Sequence[Call]] = {(DENSE, EXACT): dense}
         for name, copies in self.packed.items():
-            for matmul in matmuls_of(name, self._device):
+            for matmul in (EXACT, FUSED) if runs_fused(copies[0], batch) else (EXACT,):
                 rivals[name, matmul] = [
-                    functools.partial(linear, x, copy, matmul=matmul) for copy in copies[used]
+                    functools.partial(linear_layer(copy, matmul), x) for copy in copies[used]
                 ]
         times = median_seconds(rivals, self._device, self._seconds)
-        return [
+        rows: list[Row] = [
             {
                 "shape": list(self.dense[0].shape),
                 "batch": batch,
@@ -81,16 +82,21 @@ class LayerBench:
             }
             for (name, matmul), seconds in times.items()
         ]
+        if replays_graphs(self._device):
+            eager = median_seconds(rivals, self._device, self._seconds, eager=True)
+            for row, seconds in zip(rows, eager.values(), strict=True):
+                row |= {"eager_seconds": seconds, "eager_speed": eager[DENSE, EXACT] / seconds}
+        return rows
 
 
 def _checked(format: str, weight: torch.Tensor) -> CompressedTensor:
     """A kernel's speed means nothing if it is wrong on this device."""
     packed, x = compress(weight, format), normal_weight(3, weight.shape[1]).to(weight.device)
     expected = x.float() @ weight.float().T
-    error = (linear(x, packed, matmul=matmuls_of(format, weight.device)[-1]) - expected).norm()
+    error = (linear_layer(packed, FUSED)(x) - expected).norm()
     if not (
         torch.equal(packed.decompress(), weight)
-        and torch.equal(linear(x, packed), torch.nn.functional.linear(x, weight))
+        and torch.equal(linear_layer(packed)(x), torch.nn.functional.linear(x, weight))
         and error <= 0.01 * expected.norm()
     ):
         raise BackendError(

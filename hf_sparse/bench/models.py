@@ -1,5 +1,6 @@
 """Times generation, and measures its memory, for a model dense and in each format."""
 
+import gc
 import itertools
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -15,7 +16,8 @@ from hf_sparse.bench.weights import matmuls_of
 from hf_sparse.formats import DENSE, FORMATS
 from hf_sparse.integration.config import SparseConfig
 from hf_sparse.integration.loading import load
-from hf_sparse.nn.functional import EXACT
+from hf_sparse.nn.functional import EXACT, FUSED
+from hf_sparse.nn.slots import compressed_slots
 
 _PROMPT_TOKENS = 8
 
@@ -36,13 +38,26 @@ def generating(
     """Loads one variant at a time. Sparse formats prune it, which does not matter to the speed."""
     kwargs |= {"dtype": torch.bfloat16, "device_map": device}
     dense = _measure(load(source, **kwargs), tokens, runs)
-    yield {"format": DENSE, "matmul": EXACT, **dense, "speed": 1.0}
+    yield {"format": DENSE, "matmul": EXACT, **dense, "fused_share": 0.0, "speed": 1.0}
     for format in formats:
         for matmul in matmuls_of(format, device):
             config = SparseConfig(format, prune=FORMATS[format].typical_sparsity, matmul=matmul)
-            result = _measure(load(source, quantization_config=config, **kwargs), tokens, runs)
-            speed = result["tokens_per_second"] / dense["tokens_per_second"]
-            yield {"format": format, "matmul": matmul, **result, "speed": speed}
+            model = load(source, quantization_config=config, **kwargs)
+            if (share := _fused_share(model)) or matmul == EXACT:
+                result = _measure(model, tokens, runs) | {"fused_share": share}
+                speed = result["tokens_per_second"] / dense["tokens_per_second"]
+                yield {"format": format, "matmul": matmul, **result, "speed": speed}
+            del model  # Before the next is loaded.
+
+
+def _fused_share(model: Any) -> float:
+    """The fraction of the compressed weights for which one token runs a fused kernel."""
+    fused = total = 0
+    for slot in compressed_slots(model).values():
+        weights = slot.stored.shape.numel()
+        total += weights
+        fused += weights * (slot.module.matmul == FUSED and not slot.module.why_exact())
+    return fused / max(1, total)
 
 
 def _measure(model: Any, tokens: int, runs: int) -> Row:
@@ -64,7 +79,9 @@ def _measure(model: Any, tokens: int, runs: int) -> Row:
         return time.perf_counter() - start
 
     held = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
-    seconds_for(2)  # Compiles the kernels, and checks their orders of summation.
+    # The first run compiles and checks the kernels, and on a GPU allocates the libraries'
+    # workspaces, which depend on the length. None of that belongs to the peak.
+    seconds_for(tokens if model.device.type == "cuda" else 2)
     peak = held + _peak_bytes(lambda: seconds_for(tokens), model.device)
     best = min(seconds_for(tokens) for _ in range(runs))
     return {"tokens_per_second": tokens / best, "peak_bytes": peak}
@@ -73,6 +90,7 @@ def _measure(model: Any, tokens: int, runs: int) -> Row:
 def _peak_bytes(run: Callable[[], Any], device: torch.device) -> int:
     """The most tensor memory that `run` holds at once."""
     if device.type == "cuda":
+        gc.collect()  # An earlier model that was freed during the run would hide its peak.
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_allocated(device)
         run()

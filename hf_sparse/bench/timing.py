@@ -18,16 +18,21 @@ def wait_for(device: torch.device) -> None:
         torch.cuda.synchronize(device)
 
 
+def replays_graphs(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
 def median_seconds(
-    rivals: Mapping[Key, Sequence[Call]], device: torch.device, seconds: float
+    rivals: Mapping[Key, Sequence[Call]], device: torch.device, seconds: float, eager: bool = False
 ) -> dict[Key, float]:
     """The time of one call, for each rival. A rival's calls do the same work on different memory.
 
     Rivals take turns, so that a busy or throttled machine slows them alike, for at least three
     rounds and about `seconds` each. On a GPU they are replayed from CUDA graphs, which leaves
-    Python's time out.
+    Python's time out, unless `eager` is set.
     """
-    timers = {key: _timer(calls, device) for key, calls in rivals.items()}
+    timer = _graph_timer if replays_graphs(device) and not eager else _clock_timer
+    timers = {key: timer(calls, device) for key, calls in rivals.items()}
     times: dict[Key, list[float]] = {key: [] for key in rivals}
     deadline, rounds = time.perf_counter() + seconds * len(rivals), 0
     while rounds < 3 or time.perf_counter() < deadline:
@@ -37,21 +42,32 @@ def median_seconds(
     return {key: statistics.median(samples) for key, samples in times.items()}
 
 
-def _timer(calls: Sequence[Call], device: torch.device) -> Callable[[], float]:
-    """A function that times one pass over `calls`."""
+def _clock_timer(calls: Sequence[Call], device: torch.device) -> Callable[[], float]:
+    """A function that times one pass over `calls`, as Python makes them."""
+    # A GPU is waited for once in several passes, since a model does not wait after each layer.
+    passes = _REPLAYS if device.type == "cuda" else 1
 
     def by_clock() -> float:
+        wait_for(device)
         start = time.perf_counter()
-        for call in calls:
-            call()
-        return time.perf_counter() - start
+        for _ in range(passes):
+            for call in calls:
+                call()
+        wait_for(device)
+        return (time.perf_counter() - start) / passes
 
     calls[0]()  # Compiles the kernels.
-    if device.type != "cuda":
-        return by_clock
+    return by_clock
+
+
+def _graph_timer(calls: Sequence[Call], device: torch.device) -> Callable[[], float]:
+    """A function that times one pass over `calls`, replayed from a CUDA graph."""
+    for call in calls:  # Compiling, binding and the check on first use cannot be captured.
+        call()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.device(device), torch.cuda.graph(graph):
-        by_clock()
+        for call in calls:
+            call()
 
     def by_events() -> float:
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))

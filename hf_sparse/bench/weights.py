@@ -1,15 +1,39 @@
-"""What to measure on: weights, and the matmuls that each format has."""
+"""What to measure on: weights, layers, and the matmuls that each format has."""
 
 import torch
 
-from hf_sparse.formats import FORMATS
+from hf_sparse.backend import backend_for
+from hf_sparse.formats import FORMATS, CompressedTensor
 from hf_sparse.nn.functional import EXACT, FUSED
-from hf_sparse.nn.fused import fuses_on
+from hf_sparse.nn.fused import limits, why_not_fused
+from hf_sparse.nn.slots import Slot
 from hf_sparse.pruning.magnitude import prune_by_magnitude
 
 
 def matmuls_of(format: str, device: torch.device) -> tuple[str, ...]:
-    return (EXACT, FUSED) if fuses_on(FORMATS[format], device) else (EXACT,)
+    """Those that are worth trying. A layer's width, or an old card, may still rule out fused."""
+    is_triton = device.type == "cuda" or backend_for(device) == "triton"
+    return (EXACT,) if is_triton and not FORMATS[format].has_gpu_product(4096) else (EXACT, FUSED)
+
+
+def runs_fused(packed: CompressedTensor, batch: int) -> bool:
+    """Whether "fused" is anything other than "exact" for this weight and batch."""
+    most_rows, has_fast_matmul = limits(backend_for(packed.device), packed.dtype)
+    return not why_not_fused(packed, packed.dtype) and (batch <= most_rows or not has_fast_matmul)
+
+
+def linear_layer(
+    weight: torch.Tensor | CompressedTensor, matmul: str = EXACT, bias: torch.Tensor | None = None
+) -> torch.nn.Module:
+    """A layer as a model has it. It keeps its kernels ready, where `hf_sparse.linear` does not."""
+    layer = torch.nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
+    if bias is not None:
+        layer.bias = torch.nn.Parameter(bias, requires_grad=False)
+    if isinstance(weight, CompressedTensor):
+        Slot(layer).compress(weight, weight.dtype, matmul)
+    else:
+        layer.weight = torch.nn.Parameter(weight, requires_grad=False)
+    return layer
 
 
 def pruned_for(format: str, weight: torch.Tensor) -> torch.Tensor:

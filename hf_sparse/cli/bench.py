@@ -3,8 +3,6 @@
 import importlib.util
 import itertools
 import json
-import platform
-import re
 import tempfile
 from argparse import Namespace
 from pathlib import Path
@@ -13,9 +11,9 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from hf_sparse.backend import backend_for
 from hf_sparse.bench.display import as_text, plot
 from hf_sparse.bench.layers import LLAMA_8B_SHAPES, LayerBench, Row
+from hf_sparse.bench.machine import describe_machine
 from hf_sparse.bench.models import generating, random_model
 from hf_sparse.bench.weights import matmuls_of
 from hf_sparse.cli.devices import choose_device
@@ -36,7 +34,7 @@ def bench(args: Namespace) -> None:
     output.mkdir(parents=True, exist_ok=True)
 
     results: dict[str, Any] = {
-        "machine": _machine(device),
+        "machine": describe_machine(device),
         "model": args.source or "a random model",
     }
     with torch.no_grad():
@@ -92,15 +90,3 @@ def _model(args: Namespace, formats: list[str], device: torch.device) -> list[Ro
         )
         variants = 1 + sum(len(matmuls_of(format, device)) for format in formats)
         return list(tqdm(rows, total=variants, desc="Generating"))
-
-
-def _machine(device: torch.device) -> dict[str, Any]:
-    if device.type == "cuda":
-        name = torch.cuda.get_device_name(device)
-    else:
-        info = Path("/proc/cpuinfo")
-        found = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
-        name = found[1] if found else platform.processor() or platform.machine()
-        name += f" ({torch.backends.cpu.get_cpu_capability()})"
-    threads, backend = torch.get_num_threads(), backend_for(device)
-    return {"device": name, "backend": backend, "threads": threads, "torch": str(torch.__version__)}
