@@ -115,6 +115,18 @@ def _add_bench_arguments(bench: argparse.ArgumentParser) -> None:
     )
 
 
+def _add_self_test_command(commands: Any) -> None:
+    summary = "check every kernel on this device against known answers"
+    command = commands.add_parser("self-test", help=summary, description=f"{summary.capitalize()}.")
+    command.set_defaults(module="self_test", function="self_test")
+    add = command.add_argument
+    add("--formats", nargs="+", type=_checked(values.stored_format), help="default: all")
+    add("--small", action="store_true", help="use one small shape in place of real ones")
+    add("--repeats", type=_positive, metavar="N", help="default: 20 on a GPU, else 3")
+    add("--device", help=_DEVICE_HELP)
+    _add_output_arguments(command)
+
+
 def _add_output_arguments(command: argparse.ArgumentParser) -> None:
     command.add_argument("--json", action="store_true", help="print the result as JSON")
     command.add_argument("--traceback", action="store_true", help="show an error in full")
@@ -220,6 +232,7 @@ def parser() -> argparse.ArgumentParser:
     generate.add_argument("--raw", action="store_true", help="do not apply the chat template")
 
     _add_bench_arguments(add("bench", "time each format beside dense, on this device"))
+    _add_self_test_command(commands)
     _add_onnx_commands(commands.add_parser("onnx", help="prune an ONNX model to 2:4, or check one"))
     _add_serve_command(commands)
     return parser

@@ -1,0 +1,60 @@
+"""Checks a format in a tiny random model, through saving and loading, with no network."""
+
+import tempfile
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from hf_sparse.bench.self_test.trials import Wrong, compare, repeat
+from hf_sparse.bench.weights import pruned_for
+from hf_sparse.errors import SparseWarning
+from hf_sparse.integration.config import SparseConfig
+from hf_sparse.integration.loading import load
+from hf_sparse.nn.functional import FUSED
+from hf_sparse.nn.slots import compressed_slots, weight_slots
+
+_FUSED_TOLERANCE = 0.03  # Of the logits' norm. Another order of sums moves them by under 1%.
+
+
+def check_model(format: str, device: torch.device, repeats: int) -> float:
+    """Exact logits have dense's bits, and fused ones are near. Returns an exact pass's time."""
+    tokens = torch.arange(3, 7, device=device)[None]
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        dense, saved = Path(folder, "dense"), Path(folder, "compressed")
+        _tiny_model(format).save_pretrained(dense)
+        expected = _load(dense, device)(tokens).logits
+        model = _load(dense, device, SparseConfig(format))
+        if {slot.stored.format for slot in compressed_slots(model).values()} != {format}:
+            raise Wrong(f"the model did not load as {format}")
+        seconds = repeat(lambda: model(tokens).logits, expected, repeats, "exact logits")
+        model.save_pretrained(saved)
+        compare(_load(saved, device)(tokens).logits, expected, "logits after saving")
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", SparseWarning)  # Some layers may lack a fused kernel.
+            fused = _load(dense, device, SparseConfig(format, matmul=FUSED))(tokens).logits
+    error = float((fused.float() - expected).norm() / expected.float().norm())
+    if not error <= _FUSED_TOLERANCE:
+        raise Wrong(f"fused logits are {error:.1%} away from dense ones")
+    return seconds
+
+
+def _load(folder: Path, device: torch.device, config: SparseConfig | None = None) -> Any:
+    options: dict[str, Any] = {"quantization_config": config} if config else {}
+    return load(str(folder), dtype=torch.bfloat16, device_map=device, **options)
+
+
+def _tiny_model(format: str) -> Any:
+    """It has Linear layers and two experts. A token takes both, so rounding cannot reroute it."""
+    sizes: dict[str, Any] = {"hidden_size": 256, "intermediate_size": 256, "vocab_size": 64}
+    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 4, "num_hidden_layers": 1}
+    config = transformers.MixtralConfig(**sizes, num_local_experts=2, num_experts_per_tok=2)
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    for slot in weight_slots(model).values():
+        matrix = slot.weight.data.flatten(0, -2)
+        matrix.copy_(pruned_for(format, matrix))
+    return model

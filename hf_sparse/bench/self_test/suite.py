@@ -1,0 +1,98 @@
+"""Lists the checks, and runs one so that its failure stops no other."""
+
+import contextlib
+import functools
+import os
+import time
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from hf_sparse.backend import backend_for
+from hf_sparse.bench.self_test.kernels import KernelChecks
+from hf_sparse.bench.self_test.model import check_model
+from hf_sparse.bench.self_test.trials import Skipped, Wrong
+from hf_sparse.bits.views import dtype_name
+from hf_sparse.formats import FORMATS, compress, first_use
+from hf_sparse.nn.fused import why_not_fused
+
+PASSED, FAILED, SKIPPED = "passed", "failed", "skipped"
+
+# Llama-8B's two widths are whole tiles. SmolLM2-135M's is not.
+REAL_SHAPES = ((4096, 4096), (4096, 14336), (1536, 576))
+SMALL_SHAPES = ((64, 288),)
+
+_DECODES, _PRODUCTS = ("decode", "select"), ("exact", "fused", "experts")
+# Kernels see only the width of a dtype that they decode, so these stand for all the others.
+_OTHER_DTYPES = {torch.float16: _PRODUCTS, torch.float32: _DECODES, torch.int8: _DECODES}
+
+Result = dict[str, Any]
+
+
+class Check(NamedTuple):
+    format: str
+    name: str
+    dtype: torch.dtype
+    shape: tuple[int, int] | None
+    run: Callable[[], float | None]  # It gives the time of one call.
+
+
+def checks_of(
+    format: str, shapes: Sequence[tuple[int, int]], device: torch.device, repeats: int
+) -> Iterator[Check]:
+    """Other dtypes than bf16 get only the last shape. Weights live as long as their checks."""
+    bf16 = torch.bfloat16
+    if backend_for(device) == "triton":
+        yield Check(format, "first use", bf16, None, functools.partial(_first_use, format, device))
+    weights = [(bf16, shape, _DECODES + _PRODUCTS) for shape in shapes]
+    for dtype, others in _OTHER_DTYPES.items():
+        if dtype in FORMATS[format].dtypes:
+            weights.append((dtype, shapes[-1], others))
+    for dtype, shape, names in weights:
+        kernels = KernelChecks(format, dtype, shape, device, repeats)
+        yield from (Check(format, name, dtype, shape, getattr(kernels, name)) for name in names)
+    yield Check(
+        format, "model", bf16, None, functools.partial(check_model, format, device, repeats)
+    )
+
+
+def run_check(check: Check) -> Result:
+    result: Result = {"format": check.format, "check": check.name, "dtype": dtype_name(check.dtype)}
+    result |= {"shape": check.shape and list(check.shape), "status": PASSED, "detail": None}
+    result["call_seconds"], start = None, time.perf_counter()
+    try:
+        with torch.no_grad(), _without_first_use():
+            result["call_seconds"] = check.run()
+    except Skipped as reason:
+        result |= {"status": SKIPPED, "detail": str(reason)}
+    except Wrong as fault:
+        result |= {"status": FAILED, "detail": str(fault)}
+    except Exception as error:
+        result |= {"status": FAILED, "detail": f"{type(error).__name__}: {error}"}
+        result["traceback"] = traceback.format_exc()
+    return result | {"seconds": time.perf_counter() - start}
+
+
+def _first_use(format: str, device: torch.device) -> None:
+    kernels, zeros = ["decode", "select"], torch.zeros((8, 1024), dtype=torch.bfloat16)
+    if not why_not_fused(compress(zeros, format).to(device), zeros.dtype):
+        kernels += ["multiply", "multiply_chosen"]
+    for kernel in kernels:
+        if failure := first_use.find_failure(FORMATS[format], kernel, torch.bfloat16, device):
+            raise Wrong(failure)
+
+
+@contextlib.contextmanager
+def _without_first_use() -> Iterator[None]:
+    """It is a check of its own here, since its refusal would hide what the others find."""
+    before = os.environ.get(first_use.VARIABLE)
+    os.environ[first_use.VARIABLE] = "0"
+    try:
+        yield
+    finally:
+        if before is None:
+            del os.environ[first_use.VARIABLE]
+        else:
+            os.environ[first_use.VARIABLE] = before
