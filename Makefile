@@ -9,7 +9,7 @@ INTEGRATION := architectures models wrong_weights settings experts fine_tuning t
 	offload tensor_parallel hub serve export compressed_tensors dfloat11 cli_pruning \
 	damage streaming released sources version1 exact
 
-.PHONY: demo test test-slow test-oldest lint notebooks
+.PHONY: demo test test-slow test-oldest lint notebooks gpu-check
 
 demo: $(INSTALLED)
 	$(BIN)/python -m benchmarks.demo
@@ -32,6 +32,11 @@ lint: $(INSTALLED)
 
 notebooks: $(INSTALLED)
 	PYTHONWARNINGS="ignore:IProgress" $(BIN)/jupyter-execute --inplace notebooks/*.ipynb
+
+# From the tree, with the caller's own Python: nothing is installed or downloaded.
+gpu-check:
+	$(if $(OUT),,$(error Name a folder for the results: make gpu-check OUT=folder))
+	$(PYTHON) -m benchmarks.gpu_check "$(OUT)" $(FLAGS)
 
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -12,6 +12,18 @@ if not torch.cuda.is_available():
 pytest_plugins = ["tests.commands", "tests.hub_server"]
 
 BACKENDS = ["reference", "cpu", pytest.param("triton", marks=pytest.mark.gpu)]
+_SHARD_RUN = 8  # Neighbouring tests compile the same kernels, so they stay in one process.
+
+
+def pytest_addoption(parser):
+    parser.addoption("--shard", metavar="I/N", help="run share I of N, from 0; needs no xdist")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    if shard := config.getoption("--shard"):
+        own, count = map(int, shard.split("/"))
+        items[:] = [item for i, item in enumerate(items) if i // _SHARD_RUN % count == own]
 
 
 def pytest_configure(config):
