@@ -93,10 +93,8 @@ def test_the_kernels_pass_in_other_dtypes(format, device):
 
 @on_triton
 def test_a_triton_kernel_that_is_broken_on_purpose_is_refused(device, monkeypatch):
-    from hf_sparse.formats.two_four import gpu
-
-    decode = gpu.decode
-    monkeypatch.setattr(gpu, "decode", lambda *args: (decode(*args), flip_last_bit(args[2])))
+    format, decode = FORMATS["2:4"], FORMATS["2:4"].decode
+    monkeypatch.setattr(format, "decode", lambda *args: (decode(*args), flip_last_bit(args[1])))
     packed = compress(torch.eye(8, dtype=BF16, device=device), "2:4")
     with pytest.raises(BackendError, match=f"decode kernel of 2:4 .* on {device}.*self-test"):
         packed.decompress()

@@ -19,7 +19,7 @@ def as_text(report: dict[str, Any]) -> str:
     lines += [_failure(own) for own in results if own["status"] == FAILED]
     counts = Counter(own["status"] for own in results)
     totals = ", ".join(f"{counts[status]} {status}" for status in (PASSED, FAILED, SKIPPED))
-    totals += f" in {report['seconds']:.0f} s, with {report['repeats']} runs of each call."
+    totals += f" in {report['seconds']:.0f} s. Runs of each call: {report['repeats']}."
     lines.append(totals + ("" if report["complete"] else " Interrupted before the end."))
     return "\n\n".join([*sections, "\n".join(lines)])
 

@@ -46,7 +46,8 @@ def checks_of(
     bf16 = torch.bfloat16
     if backend_for(device) == "triton":
         yield Check(format, "first use", bf16, None, functools.partial(_first_use, format, device))
-    weights = [(bf16, shape, _DECODES + _PRODUCTS) for shape in shapes]
+    every_check: tuple[str, ...] = _DECODES + _PRODUCTS
+    weights = [(bf16, shape, every_check) for shape in shapes]
     for dtype, others in _OTHER_DTYPES.items():
         if dtype in FORMATS[format].dtypes:
             weights.append((dtype, shapes[-1], others))
