@@ -19,7 +19,9 @@ TARGETS = {
     "sm_89": GPUTarget("cuda", 89, 32),
     "sm_90": GPUTarget("cuda", 90, 32),
     "sm_100": GPUTarget("cuda", 100, 32),
+    "sm_120": GPUTarget("cuda", 120, 32),
     "gfx942": GPUTarget("hip", "gfx942", 64),
+    "gfx1100": GPUTarget("hip", "gfx1100", 32),
 }
 
 
@@ -43,6 +45,7 @@ def compiling_for(target: str) -> Iterator[list[Any]]:
         get_active_torch_device=lambda: torch.device("cpu"),
     )
     run, compiled = triton.JITFunction.run, []
+    is_amd = TARGETS[target].backend == "hip"
 
     def compile_only(kernel: Any, *args: Any, **options: Any) -> None:
         compiled.append(run(kernel, *args, **{**options, "warmup": True}))
@@ -50,7 +53,8 @@ def compiling_for(target: str) -> Iterator[list[Any]]:
     with (
         mock.patch.object(triton.runtime.driver, "_active", driver),
         mock.patch.object(triton.JITFunction, "run", compile_only),
-        mock.patch.dict("os.environ", HF_SPARSE_BACKEND="triton"),
+        mock.patch.object(torch.version, "hip", "any" if is_amd else None),
+        mock.patch.dict("os.environ", HF_SPARSE_BACKEND="triton", HF_SPARSE_SELF_TEST="0"),
     ):
         yield compiled
 

@@ -53,10 +53,12 @@ def test_every_part_has_a_place():
 
 
 def test_only_the_table_imports_a_format():
+    """But for the one kernel that is made of two formats' readers."""
+    joined = PACKAGE / "formats" / "stacked" / "gpu.py"
     for folder in (path.parent for path in PACKAGE.glob("formats/*/layout.py")):
         prefix = f"hf_sparse.formats.{folder.name}."
         users = [p for p in SOURCES if any(name.startswith(prefix) for name in imports(p))]
-        assert [p.name for p in users if p.parent != folder] == ["table.py"]
+        assert [p.name for p in users if p.parent != folder and p != joined] == ["table.py"]
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("benchmarks/*.py")), ids=lambda path: path.name)

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from hf_sparse.bits.views import ceil_div
-from hf_sparse.kernels.on_gpu.launch import launch
+from hf_sparse.kernels.on_gpu.launch import Launch
 
 _BLOCK = 512
 
@@ -82,12 +82,12 @@ def _segment_packbits_kernel(
 
 def packbits(flags: torch.Tensor, packed: torch.Tensor, big: bool) -> None:
     programs = ceil_div(len(packed), _BLOCK)
-    launch(_packbits_kernel, programs, flags, packed, len(flags), BIG=big, BLOCK=_BLOCK)
+    Launch(_packbits_kernel, programs, len(flags), BIG=big, BLOCK=_BLOCK)(flags, packed)
 
 
 def unpackbits(packed: torch.Tensor, bits: torch.Tensor, big: bool) -> None:
     programs = ceil_div(len(packed), _BLOCK)
-    launch(_unpackbits_kernel, programs, packed, bits, len(packed), BIG=big, BLOCK=_BLOCK)
+    Launch(_unpackbits_kernel, programs, len(packed), BIG=big, BLOCK=_BLOCK)(packed, bits)
 
 
 def segment_packbits(
@@ -97,15 +97,6 @@ def segment_packbits(
     packed: torch.Tensor,
     big: bool,
 ) -> None:
-    launch(
-        _segment_packbits_kernel,
-        ceil_div(len(packed), _BLOCK),
-        flags,
-        bounds,
-        byte_bounds,
-        packed,
-        len(packed),
-        len(bounds) - 1,
-        BIG=big,
-        BLOCK=_BLOCK,
-    )
+    programs, sizes = ceil_div(len(packed), _BLOCK), (len(packed), len(bounds) - 1)
+    launch = Launch(_segment_packbits_kernel, programs, *sizes, BIG=big, BLOCK=_BLOCK)
+    launch(flags, bounds, byte_bounds, packed)

@@ -4,7 +4,7 @@ import functools
 import hashlib
 import math
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import torch
@@ -18,6 +18,7 @@ from hf_sparse.kernels.runs import Runs
 
 if TYPE_CHECKING:
     from hf_sparse.kernels.on_cpu.decoders import RowDecoder
+    from hf_sparse.kernels.on_gpu.readers import TileReader
 
 
 class Format(Layout):
@@ -25,14 +26,13 @@ class Format(Layout):
 
     A subclass lives in `<package>/layout.py`. Beside it `reference.py`, `cpu.py` and `gpu.py` each
     define `encode(matrix)`, which returns the sections by name, with the same bytes on every
-    backend. The first defines `decode(plan, payloads, out)`. In the other two `decode` also takes
-    `runs`. For a product, `cpu.py` has a `DECODER` and `gpu.py` a `multiply(plan, payloads, x,
-    bias)`. All get contiguous tensors and no empty matrix.
+    backend. The first defines `decode(plan, payloads, out)`. `cpu.py` has a `DECODER` and its
+    `decode`, which also takes `runs`, and `gpu.py` has a `READER`. All get contiguous tensors and
+    no empty matrix.
     """
 
     parts: tuple[str, ...] = ("data",)
     fused_dtypes: tuple[torch.dtype, ...]
-    fuses_on_gpu = True
     typical_sparsity: float | str | None = None  # What benchmarks prune to.
     spare_bits: float = 0  # What a value of trained weights may take above `least_nbytes`.
 
@@ -57,7 +57,7 @@ class Format(Layout):
 
     def has_gpu_product(self, cols: int) -> bool:
         """Whether a Triton kernel multiplies by a matrix of this width."""
-        return self.fuses_on_gpu
+        return True
 
     def check_values(self, matrix: torch.Tensor) -> None:
         """Raises FormatError if these values do not fit. Most formats take any."""
@@ -137,9 +137,14 @@ class Format(Layout):
     ) -> None:
         backend = backend_for(out.device)
         module = load_kernels(self.package, backend)
-        if runs is None:
+        if backend == "triton" and runs is None:
+            self.gpu_decoder(plan)(out, payloads[0], payloads[-1])
+        elif backend == "triton" and runs is not None:
+            launch = self.gpu_decoder(plan, (len(runs.sources), runs.height))
+            launch(out, payloads[0], payloads[-1], runs.sources, runs.places)
+        elif runs is None:
             module.decode(plan, payloads, out)
-        elif backend != "reference":
+        elif backend == "cpu":
             module.decode(plan, payloads, out, runs)
         else:
             module.decode(plan, payloads, whole := out.new_empty(plan.matrix.shape))
@@ -158,10 +163,47 @@ class Format(Layout):
 
             product = fastest_product(x.dtype, x.shape, plan.matrix.shape[0])
             return product(self.cpu_decoder().source(plan, payloads), x, bias)[0]
-        return kernels(self.package, x.device).multiply(plan, payloads, x, bias)
+        out = x.new_empty((*x.shape[:-1], plan.matrix.shape[0]))
+        launch = self.gpu_product(plan, math.prod(x.shape[:-1]), bias is not None)
+        launch(out, payloads[0], payloads[-1], x, *(() if bias is None else (bias,)))
+        return out
+
+    def multiply_chosen(
+        self,
+        plan: Plan,
+        payloads: Sequence[torch.Tensor],
+        x: torch.Tensor,
+        chosen: torch.Tensor,
+        matrices: int,
+    ) -> torch.Tensor:
+        """Each row of `x` times its own one of the plan's matrices, fused, in Triton."""
+        reader = self._gpu_reader()
+        from hf_sparse.kernels.on_gpu.products import chosen_product  # Which imports Triton.
+
+        out = x.new_empty((len(x), plan.matrix.shape[0] // matrices))
+        chosen_product(reader, plan, matrices, len(x))(out, payloads[0], payloads[-1], x, chosen)
+        return out
 
     def cpu_decoder(self) -> "RowDecoder":
         return load_kernels(self.package, "cpu").DECODER
+
+    def gpu_decoder(self, plan: Plan, runs: tuple[int, int] | None = None) -> Callable[..., None]:
+        """As `tile_decoder` in kernels/on_gpu/decoding.py."""
+        reader = self._gpu_reader()
+        from hf_sparse.kernels.on_gpu.decoding import tile_decoder  # Which imports Triton.
+
+        return tile_decoder(reader, plan, runs)
+
+    def gpu_product(self, plan: Plan, batch: int, has_bias: bool) -> Callable[..., None]:
+        """As `tile_product` in kernels/on_gpu/products.py."""
+        reader = self._gpu_reader()
+        from hf_sparse.kernels.on_gpu.products import tile_product  # Which imports Triton.
+
+        return tile_product(reader, plan, batch, has_bias)
+
+    def _gpu_reader(self) -> "TileReader":
+        """Raises BackendError if Triton is missing, so it goes before any import that needs it."""
+        return load_kernels(self.package, "triton").READER
 
 
 @functools.lru_cache(plans.PLANS_KEPT)

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import torch
 
 from hf_sparse.bits.views import Spec, matrix_shape
-from hf_sparse.formats.table import CURRENT, LAYOUTS
+from hf_sparse.formats.first_use import ensure_proven
+from hf_sparse.formats.table import CURRENT, FORMATS, LAYOUTS
 from hf_sparse.kernels.runs import Runs
 
 Tensors = Sequence[torch.Tensor]
@@ -16,6 +17,9 @@ _LIBRARY.define(f"decode({_WEIGHT}) -> Tensor")
 _LIBRARY.define(f"select({_WEIGHT}, Tensor index) -> Tensor")
 _LIBRARY.define(
     "multiply(Tensor[] payloads, str format, Tensor x, Tensor? bias, int rows) -> Tensor"
+)
+_LIBRARY.define(
+    "multiply_chosen(Tensor[] payloads, str format, Tensor x, Tensor chosen, int[] shape) -> Tensor"
 )
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
@@ -65,6 +69,22 @@ def multiply(
     return run(payloads, format, x, bias, rows)
 
 
+def multiply_chosen(
+    payloads: Tensors, format: str, x: torch.Tensor, chosen: torch.Tensor, shape: Sequence[int]
+) -> torch.Tensor:
+    """`weight[chosen[i]] @ x[i]` for each row of `x`, in one fused Triton kernel.
+
+    `shape` is [experts, outputs, inputs]. A number out of range counts as the nearest expert.
+    """
+    run = _multiply_chosen if is_unobserved(x) else torch.ops.hf_sparse.multiply_chosen.default
+    return run(payloads, format, x, chosen, shape)
+
+
+def _prove(format: str, version: int, kernel: str, like: torch.Tensor) -> None:
+    if format in FORMATS and version == FORMATS[format].version:
+        ensure_proven(FORMATS[format], kernel, like.dtype, like.device)
+
+
 def _decode_result(
     payloads: Tensors, format: str, version: int, shape: Sequence[int], dtype: torch.dtype
 ) -> torch.Tensor:
@@ -76,6 +96,7 @@ def _decode(
 ) -> torch.Tensor:
     out = _decode_result(payloads, format, version, shape, dtype)
     if out.numel():
+        _prove(format, version, "decode", out)
         matrix = out if len(shape) == 2 else out.view(matrix_shape(shape))
         LAYOUTS[format, version].decode(_contiguous(payloads), matrix)
     return out
@@ -103,6 +124,7 @@ def _select(
     out = _select_result(payloads, format, version, shape, dtype, index)
     rows, cols = matrix_shape(shape)
     if out.numel() and rows:
+        _prove(format, version, "select", out)
         places = torch.arange(len(index), device=out.device)
         runs = Runs(index.to(places).contiguous(), places, rows // shape[0], rows)
         LAYOUTS[format, version].decode(_contiguous(payloads), out.view(-1, cols), runs)
@@ -121,7 +143,23 @@ def _multiply(
     bias = None if bias is None else bias.contiguous()
     own, payloads = CURRENT[format], _contiguous(payloads)
     plan = own.plan(Spec(x.dtype, (rows, x.shape[-1])), payloads)
+    _prove(format, own.version, "multiply", x)
     return own.multiply(plan, payloads, x.contiguous(), bias)
+
+
+def _multiply_chosen_result(
+    payloads: Tensors, format: str, x: torch.Tensor, chosen: torch.Tensor, shape: Sequence[int]
+) -> torch.Tensor:
+    return x.new_empty((x.shape[0], shape[1]))
+
+
+def _multiply_chosen(
+    payloads: Tensors, format: str, x: torch.Tensor, chosen: torch.Tensor, shape: Sequence[int]
+) -> torch.Tensor:
+    own, payloads = CURRENT[format], _contiguous(payloads)
+    plan = own.plan(Spec(x.dtype, matrix_shape(shape)), payloads)
+    _prove(format, own.version, "multiply_chosen", x)
+    return own.multiply_chosen(plan, payloads, x.contiguous(), chosen.long().contiguous(), shape[0])
 
 
 def _contiguous(payloads: Tensors) -> list[torch.Tensor]:
@@ -131,6 +169,8 @@ def _contiguous(payloads: Tensors) -> list[torch.Tensor]:
 _LIBRARY.impl("decode", _decode, "CompositeExplicitAutograd")
 _LIBRARY.impl("select", _select, "CompositeExplicitAutograd")
 _LIBRARY.impl("multiply", _multiply, "CompositeExplicitAutograd")
+_LIBRARY.impl("multiply_chosen", _multiply_chosen, "CompositeExplicitAutograd")
 torch.library.register_fake("hf_sparse::decode", _decode_result, lib=_LIBRARY)
 torch.library.register_fake("hf_sparse::select", _select_result, lib=_LIBRARY)
 torch.library.register_fake("hf_sparse::multiply", _multiply_result, lib=_LIBRARY)
+torch.library.register_fake("hf_sparse::multiply_chosen", _multiply_chosen_result, lib=_LIBRARY)

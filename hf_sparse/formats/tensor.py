@@ -150,7 +150,8 @@ def _least_sizes(matrix: torch.Tensor, fused: bool) -> list[tuple[int, str]]:
             format.check_layout(spec)
         except FormatError:
             continue
-        if (format.fuses_on_gpu or not fused) and format.is_worth_trying(spec, nonzeros):
+        is_allowed = not fused or format.has_gpu_product(spec.shape[1])
+        if is_allowed and format.is_worth_trying(spec, nonzeros):
             sizes.append((format.least_nbytes(spec, nonzeros), name))
     return sizes
 

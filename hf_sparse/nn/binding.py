@@ -1,4 +1,4 @@
-"""The product that decodes inside a CPU kernel, with what it needs prepared once for a weight."""
+"""A weight's product, with what its kernels need prepared once."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -8,9 +8,11 @@ from torch.autograd import forward_ad
 
 from hf_sparse.backend import backend_for
 from hf_sparse.bits.views import Spec, matrix_shape
-from hf_sparse.formats import DENSE, FORMATS, CompressedTensor
+from hf_sparse.formats import FORMATS, CompressedTensor
 from hf_sparse.formats.ops import is_unobserved
+from hf_sparse.kernels.plans import Plan
 from hf_sparse.nn.fused import autocast_changes, limits
+from hf_sparse.nn.gpu_binding import GpuBinding
 
 if TYPE_CHECKING:
     from hf_sparse.kernels.on_cpu.orders import DenseOp
@@ -23,17 +25,20 @@ class Binding:
     """It holds no tensor and no tensor's address, so it keeps no memory alive and reads none late.
 
     It serves any payloads that it `fits`, such as those that offloading brings for each call.
+    `has_kernel` says whether a CPU kernel can decode the weight inside a product.
     """
 
     def __init__(self, stored: CompressedTensor) -> None:
         payloads = list(stored.payloads.values())
-        self._device, self._shapes = stored.device, [payload.shape for payload in payloads]
+        self._device, first, last = stored.device, payloads[0], payloads[-1]
+        self._fit = first.shape, last.shape, first.device, last.device
         self._dtype, (self._rows, self._cols) = stored.dtype, stored.shape[-2:]
-        self.has_kernel = _has_cpu_kernel(stored)
+        backend = backend_for(stored.device) if _suits_kernels(stored) else None
+        self.has_kernel = backend == "cpu" and stored.dtype in FORMATS[stored.format].fused_dtypes
+        is_gpu_layer = backend == "triton" and len(stored.shape) == 2
+        self._on_gpu = GpuBinding(stored, _plan(stored)) if is_gpu_layer else None
         if self.has_kernel:
-            format = FORMATS[stored.format]
-            plan = format.plan(Spec(stored.dtype, matrix_shape(stored.shape)), payloads)
-            self._table = format.cpu_decoder().table(plan)
+            self._table = FORMATS[stored.format].cpu_decoder().table(_plan(stored))
             from hf_sparse.kernels.on_cpu import orders, products  # Which import numba.
 
             self._orders, self._products = orders, products
@@ -44,8 +49,8 @@ class Binding:
         return type(None), ()
 
     def fits(self, payloads: Sequence[torch.Tensor]) -> bool:
-        shapes = [payload.shape for payload in payloads if payload.device == self._device]
-        return shapes == self._shapes
+        first, last = payloads[0], payloads[-1]  # A kernel reads one payload or two.
+        return (first.shape, last.shape, first.device, last.device) == self._fit
 
     def multiply(
         self,
@@ -57,7 +62,11 @@ class Binding:
         matrix: int = 0,
     ) -> torch.Tensor | None:
         """What `op` gives for that matrix of the weight, or None if torch must work it out."""
+        if self._on_gpu and self._takes(payloads, x, bias):
+            return self._on_gpu.multiply(payloads, x, bias, op, is_fused)
         if not (self.has_kernel and self._takes(payloads, x, bias)):
+            return None
+        if x.shape[-1:] != (self._cols,) or not x.numel():
             return None
         source = self._table, payloads[0].data_ptr(), payloads[-1].data_ptr()
         if is_fused and x.numel() <= self._most_fused * self._cols:
@@ -81,8 +90,6 @@ class Binding:
         return (
             is_unobserved(x)
             and self._is_plain(x)
-            and x.shape[-1:] == (self._cols,)
-            and x.numel() > 0
             and (
                 bias is None
                 or (type(bias) in _PLAIN and self._is_plain(bias) and bias.shape == (self._rows,))
@@ -96,20 +103,25 @@ class Binding:
     def _is_plain(self, tensor: torch.Tensor) -> bool:
         return (
             tensor.dtype is self._dtype
-            and tensor.is_cpu
+            and tensor.device == self._device
             and tensor.layout is torch.strided
             and not (tensor.is_nested or tensor.is_neg())
             and tensor.is_contiguous()
         )
 
 
-def _has_cpu_kernel(stored: CompressedTensor) -> bool:
+def _suits_kernels(stored: CompressedTensor) -> bool:
+    payloads = stored.payloads.values()
     return (
-        stored.format != DENSE
+        stored.format in FORMATS
         and stored.scaling is None
         and stored.is_current
-        and stored.dtype in FORMATS[stored.format].fused_dtypes
         and stored.shape.numel() > 0
-        and all(type(own) in _PLAIN and own.is_cpu for own in stored.payloads.values())
-        and backend_for(stored.device) == "cpu"
+        and stored.device.type != "meta"
+        and all(type(own) in _PLAIN and own.device == stored.device for own in payloads)
     )
+
+
+def _plan(stored: CompressedTensor) -> Plan:
+    matrix = Spec(stored.dtype, matrix_shape(stored.shape))
+    return FORMATS[stored.format].plan(matrix, stored.ordered_payloads())

@@ -10,16 +10,22 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 from transformers.integrations import moe
 
+from hf_sparse.backend import backend_for
 from hf_sparse.formats import CompressedTensor
 from hf_sparse.formats.ops import is_unobserved
+from hf_sparse.nn.chosen import ChosenExperts
 from hf_sparse.nn.functional import DECODE, FUSED, IN_KERNEL
+from hf_sparse.nn.fused import MOST_ROWS_ON_GPU, uses_triton, why_not_fused
 from hf_sparse.nn.module import CompressedModule, local_tensor, to_dense, weight_property
 from hf_sparse.nn.undecoded import Experts, Undecoded
 
 _WEIGHTS = ("gate_up_proj", "up_proj", "down_proj")
+# Decoding an expert and multiplying moves about four times the bytes of one fused product.
+_MOST_FUSED_USES = 2
 
 
 def expert_weights(module: nn.Module) -> list[str]:
@@ -53,7 +59,23 @@ class CompressedExperts(CompressedModule):
         if torch.is_grad_enabled() and any(t.requires_grad for t in (*args, *dense.values())):
             # Decoding again in the backward pass, so that no dense weight is kept for it.
             return checkpoint(self._run, stored, {}, dense, *args, use_reentrant=False)
+        if self._suits_fused(args[0], args[1]):
+            weights = {name: ChosenExperts(own, self.transposed) for name, own in stored.items()}
+            return moe.batched_mm_experts_forward(_Subset(self, dense | weights), *args)
         return self._run(stored, self._for_kernels(stored, args[0]), dense, *args)
+
+    def _suits_fused(self, hidden: torch.Tensor, chosen: torch.Tensor) -> bool:
+        """The kernel reads an expert once for each token, where decoding does so once for all."""
+        return (
+            self.matmul == FUSED
+            and 0 < len(hidden) <= MOST_ROWS_ON_GPU
+            and chosen.numel() <= _MOST_FUSED_USES * self.num_experts
+            and hidden.dtype == self.compute_dtype
+            and forward_ad._current_level < 0  # A kernel would drop the tangent.
+            and not torch._C._is_any_autocast_enabled()
+            and not self.why_exact()
+            and backend_for(hidden.device) == "triton"
+        )
 
     def _dense_parameters(self) -> dict[str, Any]:
         held = {key for names in self._payload_names.values() for _, key in names}
@@ -111,6 +133,8 @@ class CompressedExperts(CompressedModule):
 
     def route(self, name: str) -> str:
         """Found by running one token, since only the model's implementation knows its ops."""
+        if self.matmul == FUSED and not self.why_exact():
+            return FUSED
         stored = {own: self.stored(own) for own in self._held}
         if not self.bound(name)[0].has_kernel:
             return DECODE
@@ -125,7 +149,14 @@ class CompressedExperts(CompressedModule):
         return DECODE if name not in for_kernels or for_kernels[name].was_decoded else IN_KERNEL
 
     def why_exact(self) -> str | None:
-        return "experts have no fused kernel" if self.matmul == FUSED else None
+        if self.matmul != FUSED:
+            return None
+        for stored in map(self.stored, self._held):
+            if not uses_triton(stored.device):
+                return "experts have a fused kernel only on a GPU"
+            if reason := why_not_fused(stored, self.compute_dtype):
+                return reason
+        return None
 
     def extra_repr(self) -> str:
         formats = (f"{name}={stored.format}" for name, stored in self._held.items())

@@ -7,7 +7,6 @@ import torch
 from hf_sparse.backend import backend_for
 from hf_sparse.bits.views import dtype_name, row_chunks
 from hf_sparse.formats import DENSE, FORMATS, CompressedTensor, ops
-from hf_sparse.formats.base import Format
 
 # Past these many rows of input, decoding once and calling a library's matmul should win.
 MOST_ROWS_ON_GPU = 32
@@ -30,17 +29,16 @@ def why_not_fused(compressed: CompressedTensor, dtype: torch.dtype) -> str | Non
         )
     if not compressed.is_current:
         return f"version {compressed.version} of {compressed.format} has no fused kernel"
-    if not fuses_on(FORMATS[compressed.format], compressed.device):
-        return f"{compressed.format} has no fused kernel on a GPU"
+    format, cols = FORMATS[compressed.format], compressed.shape[-1]
+    if not format.has_gpu_product(cols) and uses_triton(compressed.device):
+        return f"{compressed.format} has no fused kernel on a GPU for a width of {cols}"
     if compressed.device.type == "cuda" and _is_before_ampere(compressed.device):
         return "fused kernels need an NVIDIA card of compute capability 8.0 or later"
     return None
 
 
-def fuses_on(format: Format, device: torch.device) -> bool:
-    if format.fuses_on_gpu:
-        return True
-    return backend_for(device) != "triton" if device.type == "cpu" else device.type != "cuda"
+def uses_triton(device: torch.device) -> bool:
+    return backend_for(device) == "triton" if device.type == "cpu" else device.type == "cuda"
 
 
 @torch.compiler.assume_constant_result

@@ -31,7 +31,8 @@ class CompressedLayer(CompressedModule):
         return self._held["weight"].format
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        bias = self.bias
+        parameters: Any = self._parameters  # A module's own look-up takes a microsecond.
+        bias = parameters["bias"] if "bias" in parameters else self.bias
         if needs_gradient(input, bias):
             return differentiable(self._product, input, bias, self.compressed)
         return self._product(input, bias)

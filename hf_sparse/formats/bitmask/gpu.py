@@ -13,32 +13,44 @@ from hf_sparse.kernels.on_gpu.instructions import (
     count_ones,
     device_function,
     halves,
+    item_at,
     pick_bytes,
+    prefetch,
     side_by_side,
-    targets_ptx,
+    table_word,
 )
-from hf_sparse.kernels.on_gpu.loads import load_starts, load_tile
-from hf_sparse.kernels.on_gpu.tiles import TileReader
+from hf_sparse.kernels.on_gpu.loads import load_along_rows, load_starts, load_tile
+from hf_sparse.kernels.on_gpu.readers import TileReader
+from hf_sparse.kernels.on_gpu.sections import STAMP
 
-__all__ = ["decode", "encode", "multiply"]
+__all__ = ["READER", "encode"]
 
 PER_TILE = tl.constexpr(layout.PER_TILE)
+AHEAD = tl.constexpr(
+    256
+)  # A product asks for the values that lie so many after those that it reads.
 
 
 @triton.jit
 def _open_rows(
     sections: tl.tuple,
     rows: tl.tensor,
-    row: tl.tensor,
-    places: tl.tensor,
+    strips: tl.tuple,
     cols: tl.tensor,
     col: tl.tensor,
     VARIANT: tl.constexpr,
 ) -> tl.tuple:
-    """The block's first value, and how far after it each row's next value is."""
-    first = load_starts(sections[2], sections[3], row, cols, col, PER_TILE)
-    starts = load_starts(sections[2], sections[3], (row + places)[:, None], cols, col, PER_TILE)
-    return sections[0] + first, (starts - first).to(cols.dtype)
+    """The block's first value, whether prefetches stay inside, and each strip's next value."""
+    row, places, shifts = strips
+    values_ptr, _, offsets_ptr, bases_ptr, stamp_ptr = sections
+    first = load_starts(offsets_ptr, bases_ptr, row, cols, col, PER_TILE)
+    # A strip that starts past the end of its row has no mask bits, and so reads no values.
+    begins = tl.minimum(col + shifts, cols - 1)[:, None]
+    starts = load_starts(offsets_ptr, bases_ptr, (row + places)[:, None], cols, begins, PER_TILE)
+    values_ptr += first
+    farthest = values_ptr + (tl.max(places) + 1) * cols + AHEAD
+    may_prefetch = farthest.to(tl.int64) < stamp_ptr.to(tl.int64)
+    return values_ptr, may_prefetch, (starts - first).to(cols.dtype)
 
 
 @device_function
@@ -48,20 +60,27 @@ def _take(values_ptr: tl.tensor, index: tl.tensor, flag: tl.tensor) -> tuple[tl.
     return tl.load(values_ptr + index, mask=present, other=0), index + present.to(index.dtype)
 
 
-@device_function
-def _take_16_bits(
-    values_ptr: tl.tensor, index: tl.tensor, flag: tl.tensor
-) -> tuple[tl.tensor, tl.tensor]:
-    """As `_take`, as a word, in half the instructions."""
-    return tl.inline_asm_elementwise(
-        "{ .reg .pred p; .reg .b64 at; setp.ne.u32 p, $3, 0; mul.wide.s32 at, $1, 2;"
-        " add.s64 at, at, $4; mov.b32 $0, 0; @p ld.global.nc.u16 $0, [at]; @p add.s32 $1, $1, 1; }",
-        "=&r,=&r,1,r,l",
-        [index, flag, values_ptr.to(tl.int64)],
-        (tl.uint32, tl.int32),
-        True,
-        1,
-    )
+@triton.jit
+def _take_pairs(values_ptr: tl.tensor, flags: tl.tensor) -> tl.tensor:
+    """Eight 16-bit weights from the values at each pointer, in fewer instructions than `_take`.
+
+    Each pair of weights loads the next two values, needed or not, so it may read two past the end.
+    """
+    codes = (flags | flags << 4) & 0x0F0F
+    codes = (codes | codes << 2) & 0x3333
+    # For a pair's two flags, selector bytes: 10 takes the first value, 54 the second, and 22 zeros.
+    low = pick_bytes(table_word(0x10221022), codes, codes)
+    high = pick_bytes(table_word(0x54102222), codes, codes)
+    near, far = pick_bytes(low, high, 0x5140), pick_bytes(low, high, 0x7362)
+    selectors = near, near >> 16, far, far >> 16
+    words: tl.tuple = ()
+    for pair in tl.static_range(4):
+        at = values_ptr.to(tl.pointer_type(tl.uint16))
+        if pair > 0:
+            at = item_at(at, count_ones(flags & (1 << 2 * pair) - 1).to(tl.int32))
+        first, second = load_along_rows(at).to(tl.uint32), load_along_rows(at + 1).to(tl.uint32)
+        words = words + (pick_bytes(first, second, selectors[pair]),)
+    return halves(side_by_side(words, 2))
 
 
 @triton.jit
@@ -76,37 +95,49 @@ def _counts_before(counts: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _fetch_tile(
+    sections: tl.tuple,
+    strips: tl.tuple,
+    cols: tl.tensor,
+    col: tl.tensor,
+    TILING: tl.constexpr,
+    VARIANT: tl.constexpr,
+) -> tl.tuple:
+    return (load_tile(sections[1], tl.cdiv(cols, 8), strips, col, 8, 8, TILING),)
+
+
+@triton.jit
 def _read_tile(
     sections: tl.tuple,
     state: tl.tuple,
-    row: tl.tensor,
-    places: tl.tensor,
-    cols: tl.tensor,
-    col: tl.tensor,
-    STEP: tl.constexpr,
-    EVEN: tl.constexpr,
+    fetched: tl.tuple,
+    TILING: tl.constexpr,
     VARIANT: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tuple]:
-    values_ptr, starts = state
-    mask = load_tile(sections[1], tl.cdiv(cols, 8), row, places, col >> 3, STEP // 8, 1, EVEN)
-    flags = mask.to(tl.uint32)
+    values_ptr, may_prefetch, starts = state
+    flags = fetched[0].to(tl.uint32)
     counts = count_ones(flags).to(tl.int32)
     index = starts + _counts_before(counts)
-    parts: tl.tuple = ()
-    if targets_ptx() and (values_ptr.dtype.element_ty == tl.int16 and cols.dtype == tl.int32):
-        for i in tl.static_range(0, 8, 2):
-            low, index = _take_16_bits(values_ptr, index, flags & 1 << i)
-            high, index = _take_16_bits(values_ptr, index, flags & 2 << i)
-            parts = parts + (pick_bytes(low, high, 0x5410),)
-        tile = halves(side_by_side(parts, 2))
+    if TILING.row_warps == 1:
+        prefetch(values_ptr + index + AHEAD, may_prefetch)
+    if values_ptr.dtype.element_ty == tl.int16:
+        tile = _take_pairs(values_ptr + index, flags)
     else:
+        parts: tl.tuple = ()
         for i in tl.static_range(8):
             value, index = _take(values_ptr, index, flags & 1 << i)
             parts = parts + (value,)
         tile = side_by_side(parts, 3)
-    return tile, (values_ptr, starts + tl.sum(counts, axis=1, keep_dims=True))
+    return tile, (values_ptr, may_prefetch, starts + tl.sum(counts, axis=1, keep_dims=True))
 
 
-_TYPES = {"values": None, "mask": tl.uint8, "offsets": tl.int16, "bases": tl.int64}
-READER = TileReader(_open_rows, _read_tile, _TYPES, rows=64, ragged_rows=32, step=256)
-decode, multiply = READER.decode, READER.multiply
+READER = TileReader(
+    _open_rows,
+    _fetch_tile,
+    _read_tile,
+    {"values": None, "mask": tl.uint8, "offsets": tl.int16, "bases": tl.int64, STAMP: tl.int8},
+    step=256,
+    ragged_rows=32,
+    product_step=256,
+    per_thread=8,
+)

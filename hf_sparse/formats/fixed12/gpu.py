@@ -6,9 +6,9 @@ import triton.language as tl
 
 from hf_sparse.formats.base import encode_on_cpu
 from hf_sparse.kernels.on_gpu.exponents import ESCAPES, merge, padded_words
-from hf_sparse.kernels.on_gpu.instructions import look_up, side_by_side
+from hf_sparse.kernels.on_gpu.instructions import halves, look_up, side_by_side
 from hf_sparse.kernels.on_gpu.loads import load_tile, load_words
-from hf_sparse.kernels.on_gpu.tiles import TileReader
+from hf_sparse.kernels.on_gpu.readers import TileReader
 from hf_sparse.kernels.plans import Sections
 
 
@@ -16,8 +16,7 @@ from hf_sparse.kernels.plans import Sections
 def _open_rows(
     sections: tl.tuple,
     rows: tl.tensor,
-    row: tl.tensor,
-    places: tl.tensor,
+    strips: tl.tuple,
     cols: tl.tensor,
     col: tl.tensor,
     VARIANT: tl.constexpr,
@@ -26,26 +25,40 @@ def _open_rows(
 
 
 @triton.jit
-def _read_tile(
+def _fetch_tile(
     sections: tl.tuple,
-    table: tl.tuple,
-    row: tl.tensor,
-    places: tl.tensor,
+    strips: tl.tuple,
     cols: tl.tensor,
     col: tl.tensor,
-    STEP: tl.constexpr,
-    EVEN: tl.constexpr,
+    TILING: tl.constexpr,
+    VARIANT: tl.constexpr,
+) -> tl.tuple:
+    codes = load_tile(sections[3], padded_words(cols, 4), strips, col, 8, TILING.per_thread, TILING)
+    raw = load_tile(sections[4], padded_words(cols, 8), strips, col, 4, TILING.per_thread, TILING)
+    return codes, raw
+
+
+@triton.jit
+def _read_tile(
+    sections: tl.tuple,
+    state: tl.tuple,
+    fetched: tl.tuple,
+    TILING: tl.constexpr,
     VARIANT: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tuple]:
-    codes_ptr, raw_ptr = sections[3], sections[4]
-    codes = load_tile(codes_ptr, padded_words(cols, 4), row, places, col >> 3, STEP // 8, 1, EVEN)
-    raw = load_tile(raw_ptr, padded_words(cols, 8), row, places, col >> 2, STEP // 4, 2, EVEN)
-    return merge(side_by_side(look_up(table, codes), 1), raw, 8), table
+    return halves(merge(side_by_side(look_up(state, fetched[0]), 1), fetched[1], 8)), state
 
 
-_TYPES = ESCAPES | dict.fromkeys(("table", "codes", "raw"), tl.uint32)
-READER = TileReader(_open_rows, _read_tile, _TYPES, rows=64, ragged_rows=64, step=128)
-decode, multiply = READER.decode, READER.multiply
+READER = TileReader(
+    _open_rows,
+    _fetch_tile,
+    _read_tile,
+    ESCAPES | dict.fromkeys(("table", "codes", "raw"), tl.uint32),
+    step=128,
+    ragged_rows=64,
+    product_step=256,
+    per_thread=16,
+)
 
 
 def encode(matrix: torch.Tensor) -> Sections:

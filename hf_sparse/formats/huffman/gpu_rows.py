@@ -18,25 +18,23 @@ from hf_sparse.formats.huffman.gpu_tiers import (
     symbols_of,
 )
 from hf_sparse.kernels.on_gpu.exponents import ESCAPES, GROUP, load_7_bits, merge, padded_words
-from hf_sparse.kernels.on_gpu.instructions import add_byte
+from hf_sparse.kernels.on_gpu.instructions import add_byte, halves, prefetch, word_at
 from hf_sparse.kernels.on_gpu.loads import load_tile, load_words
-from hf_sparse.kernels.on_gpu.tiles import TileReader
+from hf_sparse.kernels.on_gpu.readers import TileReader
+from hf_sparse.kernels.on_gpu.sections import STAMP
 from hf_sparse.kernels.plans import Plan
 
 TYPES = ESCAPES | dict.fromkeys(("first", "raw", "table"), tl.uint32)
-TYPES |= {"tier_offsets": tl.uint16, "tier_bases": tl.int64}
+TYPES |= {"tier_offsets": tl.uint16, "tier_bases": tl.int64, STAMP: tl.uint32}
 
 COUNTED_AT_ONCE = tl.constexpr(16)
 
 
-def _variant(plan: Plan, span: int, is_fused: bool) -> tuple[int, int, bool, int]:
-    """Last bits, raw bits, whether splits start between entries, and a thread's raw words.
-
-    A store is best with eight weights in a thread. A product leaves all sixteen where they are.
-    """
+def variant(plan: Plan, span: int) -> tuple[int, int, bool]:
+    """Last bits, raw bits, and whether strips start between entries of the index."""
     width = round_up(plan.matrix.shape[1], GROUP.value)
     between = width % layout.BLOCK != 0 or span % layout.BLOCK != 0
-    return layout.last_bits_of(plan), layout.raw_bits_of(plan), between, 4 if is_fused else 2
+    return layout.last_bits_of(plan), layout.raw_bits_of(plan), between
 
 
 @triton.jit
@@ -63,28 +61,43 @@ def _count_in_bits(tail_ptr: tl.tensor, start: tl.tensor, end: tl.tensor) -> tl.
 
 
 @triton.jit
-def _open_rows(
+def _prefetch_tier(words_ptr: tl.tensor, positions: tl.tensor, stamp_ptr: tl.tensor) -> None:
+    """Asks for the 512 bytes from each position on, so that no tile waits twice for memory."""
+    room = 8 * tl.minimum(stamp_ptr.to(tl.int64) - words_ptr.to(tl.int64), 1 << 27)
+    bits = positions[:, None] + 256 * tl.arange(0, 16)[None, :]
+    prefetch(word_at(words_ptr, bits), bits < room.to(bits.dtype))
+
+
+@triton.jit
+def open_strips(
     sections: tl.tuple,
-    rows: tl.tensor,
-    row: tl.tensor,
-    places: tl.tensor,
+    words: tl.tensor,
+    strips: tl.tuple,
     cols: tl.tensor,
     col: tl.tensor,
     VARIANT: tl.constexpr,
 ) -> tl.tuple:
-    """The table, and for each later tier a word near the block and each row's position from it."""
-    tail_ptr, _, first_ptr, _, table_ptr, offsets_ptr, bases_ptr = sections
+    """The table, and for each later tier a word near the block and each strip's position from it.
+
+    `words` is the length of the first tier.
+    """
+    tail_ptr, _, first_ptr, _, table_ptr, offsets_ptr, bases_ptr, stamp_ptr = sections[:8]
+    row, places, shifts = strips
     last_bits: tl.constexpr = VARIANT[0]
     tail_ptr, width = tail_ptr.to(tl.pointer_type(tl.uint32)), padded_words(cols, 2)
-    words, start = tl.cast(rows, tl.int64) * width, row * width + (col >> 4)
+    start = row * width + (col >> 4)
     block, block_words = start // (BLOCK // GROUP), BLOCK // GROUP
+    # A strip that starts past the end of its row has only zeros for digits, so any place will do.
     word = (start % block_words).to(cols.dtype) + places * width
+    word += tl.where(shifts < cols, shifts >> 4, 0)
     second_word, last_word = index_entry(offsets_ptr, bases_ptr, words, block)
     second_word, last_word = 2 * second_word >> 5, last_bits * last_word >> 5
     second, last = index_entry(offsets_ptr, bases_ptr, words, block + word // block_words)
     second = (2 * second - 32 * second_word).to(cols.dtype)
     last = (last_bits * last - 32 * last_word).to(cols.dtype)
-    second_ptr = tail_ptr + second_word
+    second_ptr, last_ptr = tail_ptr + second_word, tail_ptr + last_word
+    _prefetch_tier(second_ptr, second, stamp_ptr)
+    _prefetch_tier(last_ptr, last, stamp_ptr)
     if VARIANT[2]:
         skipped = (word & block_words - 1).to(tl.int32)
         passed = 2 * _count_in_words(first_ptr + block * block_words, word - skipped, skipped)
@@ -92,7 +105,20 @@ def _open_rows(
         second += passed
     threads = tl.zeros((1, 16), cols.dtype)
     positions = second[:, None] + threads, last[:, None] + threads
-    return load_words(table_ptr, 6), (second_ptr, tail_ptr + last_word), positions
+    return load_words(table_ptr, 6), (second_ptr, last_ptr), positions
+
+
+@triton.jit
+def _open_rows(
+    sections: tl.tuple,
+    rows: tl.tensor,
+    strips: tl.tuple,
+    cols: tl.tensor,
+    col: tl.tensor,
+    VARIANT: tl.constexpr,
+) -> tl.tuple:
+    words = tl.cast(rows, tl.int64) * padded_words(cols, 2)
+    return open_strips(sections, words, strips, cols, col, VARIANT)
 
 
 @triton.jit
@@ -126,46 +152,62 @@ def _advance(start: tl.tensor, counts: tl.tensor, BITS: tl.constexpr) -> tl.tupl
 
 
 @triton.jit
-def _read_tile(
+def _fetch_tile(
     sections: tl.tuple,
-    state: tl.tuple,
-    row: tl.tensor,
-    places: tl.tensor,
+    strips: tl.tuple,
     cols: tl.tensor,
     col: tl.tensor,
-    STEP: tl.constexpr,
-    EVEN: tl.constexpr,
+    TILING: tl.constexpr,
     VARIANT: tl.constexpr,
+) -> tl.tuple:
+    first = load_tile(sections[2], padded_words(cols, 2), strips, col, 16, 16, TILING)
+    if VARIANT[1] == 8:
+        width = padded_words(cols, 8)
+        raw = load_tile(sections[3], width, strips, col, 4, TILING.per_thread, TILING)
+    else:
+        # Only the stacked formats have seven raw bits, and their rows are one tile each.
+        eights = strips[1][:, None] * (TILING.step // 8) + tl.arange(0, TILING.step // 8)[None, :]
+        raw = load_7_bits(sections[3] + strips[0] * (TILING.step * 7 // 32), eights, eights >= 0)
+    return first, raw
+
+
+@triton.jit
+def read_words(
+    state: tl.tuple, first: tl.tensor, raw: tl.tensor, VARIANT: tl.constexpr
 ) -> tuple[tl.tensor, tl.tuple]:
-    first_ptr, raw_ptr = sections[2], sections[3]
+    """A tile's weights, two to a word, and the next state."""
     table, tiers, positions = state
-    first = load_tile(first_ptr, padded_words(cols, 2), row, places, col >> 4, STEP // 16, 1, EVEN)
     counts = count_onward(first)
     second_position, second_end = _advance(positions[0], counts, 2)
     second = read_second(tiers[0], second_position)
     counts = count_onward_below(second, 2 * counts)
     last_position, last_end = _advance(positions[1], counts, VARIANT[0])
     symbols = symbols_of(first, second, tiers[1], last_position, table, VARIANT[0])
-    # Triton keeps the layout of the last load, so at most the symbols change threads.
-    if VARIANT[1] == 8:
-        width = padded_words(cols, 8)
-        raw = load_tile(raw_ptr, width, row, places, col >> 2, STEP // 4, VARIANT[3], EVEN)
-    else:
-        # Only the stacked formats have seven raw bits, and their rows are one tile each.
-        eights = places[:, None] * (STEP // 8) + tl.arange(0, STEP // 8)[None, :]
-        raw = load_7_bits(raw_ptr + row * (STEP * 7 // 32), eights, eights >= 0)
     return merge(symbols, raw, VARIANT[1]), (table, tiers, (second_end, last_end))
+
+
+@triton.jit
+def _read_tile(
+    sections: tl.tuple,
+    state: tl.tuple,
+    fetched: tl.tuple,
+    TILING: tl.constexpr,
+    VARIANT: tl.constexpr,
+) -> tuple[tl.tensor, tl.tuple]:
+    words, state = read_words(state, fetched[0], fetched[1], VARIANT)
+    return halves(words), state
 
 
 READER = TileReader(
     _open_rows,
+    _fetch_tile,
     _read_tile,
     TYPES,
-    rows=64,
-    ragged_rows=32,
     step=256,
+    ragged_rows=32,
+    product_step=256,
+    per_thread=16,
     indexed=layout.BLOCK,
     least_span=1024,
-    variant=_variant,
-    per_thread=16,
+    variant=variant,
 )

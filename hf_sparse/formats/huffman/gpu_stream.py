@@ -6,14 +6,11 @@ words of its first tier. So nothing is counted twice, and one compiled kernel se
 
 import functools
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any
 
-import torch
 import triton
 import triton.language as tl
 
-from hf_sparse.bits.views import as_bits, ceil_div
+from hf_sparse.bits.views import ceil_div
 from hf_sparse.formats.huffman import layout
 from hf_sparse.formats.huffman.gpu_rows import TYPES
 from hf_sparse.formats.huffman.gpu_tiers import (
@@ -25,7 +22,8 @@ from hf_sparse.formats.huffman.gpu_tiers import (
     symbols_of,
 )
 from hf_sparse.kernels.on_gpu.exponents import GROUP, load_7_bits, merge, write_escapes
-from hf_sparse.kernels.on_gpu.launch import launch
+from hf_sparse.kernels.on_gpu.instructions import halves
+from hf_sparse.kernels.on_gpu.launch import Launch
 from hf_sparse.kernels.on_gpu.loads import THREADS, load_words
 from hf_sparse.kernels.on_gpu.sections import locate, pointers_to
 from hf_sparse.kernels.plans import PLANS_KEPT, Plan
@@ -55,7 +53,8 @@ def _positions(field: tl.tensor, counts: tl.tensor, BITS: tl.constexpr) -> tl.te
 @triton.jit(do_not_specialize=["words"])
 def _decode_stream_kernel(
     out_ptr: tl.tensor,
-    payloads: tl.tuple,
+    data_ptr: tl.tensor,
+    other_ptr: tl.tensor,
     offsets: tl.tuple,
     words: tl.tensor,
     KINDS: tl.constexpr,
@@ -63,8 +62,8 @@ def _decode_stream_kernel(
     RAW_BITS: tl.constexpr,
 ) -> None:
     """`words` is the length of the first tier."""
-    sections = pointers_to(payloads, offsets, KINDS)
-    tail_ptr, _, first_ptr, raw_ptr, table_ptr, offsets_ptr, bases_ptr = sections
+    sections = pointers_to((data_ptr, other_ptr), offsets, KINDS)
+    tail_ptr, _, first_ptr, raw_ptr, table_ptr, offsets_ptr, bases_ptr, _ = sections
     tail_ptr, program = tail_ptr.to(tl.pointer_type(tl.uint32)), tl.program_id(0).to(tl.int64)
     groups = tl.minimum(words - program * (WEIGHTS // GROUP), WEIGHTS // GROUP).to(tl.int32)
 
@@ -90,7 +89,7 @@ def _decode_stream_kernel(
     else:
         at, start = _items(STORES, THREADS, 1)
         raw = load_7_bits(raw_ptr, at + start, at < 2 * groups - start)
-    tile = merge(tl.reshape(symbols, raw.shape), raw, RAW_BITS)
+    tile = halves(merge(tl.reshape(symbols, raw.shape), raw, RAW_BITS))
 
     out_ptr += program * WEIGHTS
     at, start = _items(STORES, 8 * THREADS, 8)
@@ -100,19 +99,18 @@ def _decode_stream_kernel(
     write_escapes(sections, program * (WEIGHTS // GROUP), groups, width, 0, width, out_ptr)
 
 
-def decode_stream(plan: Plan, payloads: Sequence[torch.Tensor], out: torch.Tensor) -> None:
-    programs, sizes, options = _arrange(plan)
-    launch(_decode_stream_kernel, programs, as_bits(out), tuple(payloads), *sizes, **options)
-
-
 @functools.lru_cache(PLANS_KEPT)
-def _arrange(plan: Plan) -> tuple[int, tuple[tuple[int, ...], int], Mapping[str, Any]]:
-    """The number of programs, and the kernel's sizes and constants."""
+def stream_decoder(plan: Plan) -> Launch:
+    """It takes the output and the two payloads."""
     weights, (offsets, kinds) = math.prod(plan.matrix.shape), locate(plan, TYPES)
-    options = {
-        "KINDS": kinds,
-        "LAST_BITS": layout.last_bits_of(plan),
-        "RAW_BITS": layout.raw_bits_of(plan),
-        "num_warps": THREADS.value // 32,
-    }
-    return ceil_div(weights, WEIGHTS.value), (offsets, weights // GROUP.value), options
+    return Launch(
+        _decode_stream_kernel,
+        ceil_div(weights, WEIGHTS.value),
+        offsets,
+        weights // GROUP.value,
+        KINDS=kinds,
+        LAST_BITS=layout.last_bits_of(plan),
+        RAW_BITS=layout.raw_bits_of(plan),
+        num_warps=THREADS.value // 32,
+        writes_bits=True,
+    )

@@ -7,13 +7,14 @@
 tells how many rows are kept, and whether a value has 8 raw bits or 7. Pruning leaves so few
 exponents that a digit of the code has room for one bit of the mantissa as well.
 
-The CPU decodes both in one pass. Elsewhere the coder's kernel runs, and then the sparse format's.
+The CPU decodes both in one pass. Elsewhere the coder's kernel runs, and then the sparse format's,
+except in the fused product of gpu.py.
 """
 
 import dataclasses
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import torch
@@ -21,7 +22,7 @@ import torch
 from hf_sparse.backend import backend_for, kernels, load_kernels
 from hf_sparse.bits.views import Spec, bits_dtype, ceil_div
 from hf_sparse.formats.base import ExponentFormat, Format, SparseFormat
-from hf_sparse.kernels.exponents import raw_spec
+from hf_sparse.kernels.exponents import GROUP, raw_spec
 from hf_sparse.kernels.plans import OPEN, PLANS_KEPT, Plan, Section, Sections, Shapes
 from hf_sparse.kernels.runs import Runs
 
@@ -38,7 +39,6 @@ _LEAST_ZEROS = 1 / 32
 
 class Stacked(Format):
     version = 2
-    fuses_on_gpu = False
     keeps_negative_zero = False
     spare_bits = 2.0
 
@@ -55,6 +55,10 @@ class Stacked(Format):
     def is_worth_trying(self, matrix: Spec, nonzeros: int) -> bool:
         weights = math.prod(matrix.shape)
         return weights - nonzeros > _LEAST_ZEROS * weights
+
+    def has_gpu_product(self, cols: int) -> bool:
+        """Only then does each row's share of the values start on a word of the coder's."""
+        return self.sparse.name == "2:4" and cols % (2 * GROUP) == 0
 
     def check_layout(self, matrix: Spec) -> None:
         super().check_layout(matrix)
@@ -79,7 +83,7 @@ class Stacked(Format):
         return self.coder.data_width(found)
 
     def find_section_fault(self, plan: Plan, sections: Sections) -> str | None:
-        count, kept = self.sparse.count_values(sections, plan.matrix), _kept_plan(plan)
+        count, kept = self.sparse.count_values(sections, plan.matrix), kept_plan(plan)
         if count is None or ceil_div(count, WIDTH) != kept.matrix.shape[0]:
             return "its values and their places disagree"
         return self.coder.find_section_fault(kept, sections)
@@ -97,14 +101,27 @@ class Stacked(Format):
         if backend_for(out.device) == "cpu":
             self.cpu_decoder().decode(plan, payloads, out, runs)
             return
-        kept_plan = _kept_plan(plan)
-        kept = out.new_empty(kept_plan.matrix.shape)
+        coded = kept_plan(plan)
+        kept = _room_for(coded, out)
         kept_runs = runs and self._kept_runs(plan, payloads, runs)
-        self.coder.decode_planned(kept_plan, payloads, kept, kept_runs)
+        self.coder.decode_planned(coded, payloads, kept[:-1], kept_runs)
         self.sparse.decode_planned(_places_plan(self.sparse, plan), (payloads[0], kept), out, runs)
 
     def cpu_decoder(self) -> "RowDecoder":
         return load_kernels(self.package, "cpu").decoder_for(self.sparse, self.coder)
+
+    def gpu_decoder(self, plan: Plan, runs: tuple[int, int] | None = None) -> Callable[..., None]:
+        """For the whole matrix. `decode_planned` takes runs through the two formats itself."""
+        coded = kept_plan(plan)
+        decode_kept = self.coder.gpu_decoder(coded)
+        spread = self.sparse.gpu_decoder(_places_plan(self.sparse, plan))
+
+        def decode(out: torch.Tensor, data: torch.Tensor, raw: torch.Tensor) -> None:
+            kept = _room_for(coded, out)
+            decode_kept(kept, data, raw)
+            spread(out, data, kept)
+
+        return decode
 
     def _kept_runs(self, plan: Plan, payloads: Sequence[torch.Tensor], runs: Runs) -> Runs:
         """Those that hold the values of `runs`, each to be decoded where it belongs."""
@@ -121,8 +138,13 @@ class Stacked(Format):
         return Runs(torch.where(is_needed, numbers, -1), numbers, height, kept_rows)
 
 
+def _room_for(coded: Plan, like: torch.Tensor) -> torch.Tensor:
+    """For the kept matrix and one row more, since a sparse format may read past its values."""
+    return like.new_empty(coded.matrix.shape[0] + 1, WIDTH)
+
+
 @functools.lru_cache(PLANS_KEPT)
-def _kept_plan(plan: Plan) -> Plan:
+def kept_plan(plan: Plan) -> Plan:
     """The coder's view of the payloads."""
     return dataclasses.replace(plan, matrix=Spec(plan.matrix.dtype, (plan.shapes[1][0], WIDTH)))
 
@@ -130,7 +152,7 @@ def _kept_plan(plan: Plan) -> Plan:
 @functools.lru_cache(PLANS_KEPT)
 def _places_plan(sparse: SparseFormat, plan: Plan) -> Plan:
     """The sparse format's view of `data`, with the decoded kept matrix as a second payload."""
-    kept, values = _kept_plan(plan).matrix, sparse.section_specs(plan.matrix, ())["values"]
+    kept, values = kept_plan(plan).matrix, sparse.section_specs(plan.matrix, ())["values"]
     if values.shape == OPEN:
         values = Spec(bits_dtype(kept.dtype), (math.prod(kept.shape),))
     sections = {name: own for name, own in plan.sections.items() if own.payload == 0}

@@ -4,15 +4,14 @@ import triton
 import triton.language as tl
 
 from hf_sparse.kernels import exponents
+from hf_sparse.kernels.on_gpu.floats import dot
 from hf_sparse.kernels.on_gpu.instructions import (
     choose_bits,
     device_function,
     funnel_right,
-    halves,
     pick_bytes,
     side_by_side,
 )
-from hf_sparse.kernels.on_gpu.products import dot
 
 # The sections that make up a kernel's `escapes`.
 ESCAPES = {"tail": tl.int64, "escape_starts": tl.int64}
@@ -30,10 +29,10 @@ def padded_words(cols: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
 
 
 @device_function
-def _spread_7_bits(fields: tl.tensor) -> tl.tensor:
+def spread_7_bits(fields: tl.tensor) -> tl.tensor:
     """Four fields of seven raw bits as raw bytes, whose bit 6 is zero."""
-    fields = fields & 0x3FFF | fields << 2 & 0x3FFF0000
-    fields = fields & 0x007F007F | fields << 1 & 0x7F007F00
+    fields = choose_bits(0xFFFF0000, fields << 2, fields)
+    fields = choose_bits(0xFF00FF00, fields << 1, fields)
     return fields & 0x3F3F3F3F | fields << 1 & 0x80808080
 
 
@@ -44,19 +43,19 @@ def load_7_bits(raw_ptr: tl.tensor, eights: tl.tensor, wanted: tl.tensor) -> tl.
     first, second = tl.load(words_ptr, wanted, other=0), tl.load(words_ptr + 1, wanted, other=0)
     third = tl.load(words_ptr + 2, wanted & (shift > 8), other=0)  # The payload may end before it.
     low, high = funnel_right(first, second, shift), funnel_right(second, third, shift)
-    return side_by_side((_spread_7_bits(low), _spread_7_bits(low >> 28 | high << 4)), 1)
+    return side_by_side((spread_7_bits(low), spread_7_bits(low >> 28 | high << 4)), 1)
 
 
 @triton.jit
 def merge(symbols: tl.tensor, raw: tl.tensor, RAW_BITS: tl.constexpr) -> tl.tensor:
-    """The tile of weights whose symbols and raw bytes these are, four to a word."""
+    """The weights, two to a word, whose symbols and raw bytes these are, four to a word."""
     swapped: tl.constexpr = 0x80808080 if RAW_BITS == 8 else 0xC0C0C0C0
     high, low = choose_bits(swapped, raw, symbols), choose_bits(swapped, symbols, raw)
-    return halves(side_by_side((pick_bytes(low, high, 0x5140), pick_bytes(low, high, 0x7362)), 1))
+    return side_by_side((pick_bytes(low, high, 0x5140), pick_bytes(low, high, 0x7362)), 1)
 
 
 @triton.jit
-def _bounds(
+def escape_bounds(
     escapes: tl.tuple, row: tl.tensor, height: tl.tensor, cols: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
     """A range of the list that holds all the escapes of these rows, and perhaps others."""
@@ -91,7 +90,7 @@ def write_escapes(
     out_ptr: tl.tensor,
 ) -> None:
     """Corrects the block that this program has just written. `out_ptr` is at `row`."""
-    at, end = _bounds(escapes, row, height, cols)
+    at, end = escape_bounds(escapes, row, height, cols)
     tl.debug_barrier()  # Another thread wrote the zero that an escape replaces.
     while at < end:
         entries = at + tl.arange(0, WRITTEN_AT_ONCE)
@@ -103,26 +102,29 @@ def write_escapes(
 
 @triton.jit
 def multiply_escapes(
-    escapes: tl.tuple,
-    row: tl.tensor,
-    height: tl.tensor,
-    cols: tl.tensor,
-    split: tl.tensor,
-    splits: tl.tensor,
+    sections: tl.tuple,
+    bounds: tl.tuple,
+    block: tl.tuple,
     x_ptr: tl.tensor,
     batch: tl.tensor,
     sums: tl.tensor,
+    COLUMN_OF: tl.constexpr,
+    COLS_PER_CODED: tl.constexpr,
 ) -> tl.tensor:
-    """Adds the escapes' terms, as tiles with a column for each. The splits take tiles in turn."""
-    at, end = _bounds(escapes, row, height, cols)
-    at += split * MULTIPLIED_AT_ONCE
+    """Adds the terms of the block's escapes to [rows, items] sums, as tiles with a column each."""
+    row, height, cols = block
+    at, end = bounds
+    width = cols // COLS_PER_CODED
     places, items = tl.arange(0, sums.shape[0])[:, None], tl.arange(0, sums.shape[1])[None, :]
     while at < end:
         entries = at + tl.arange(0, MULTIPLIED_AT_ONCE)
-        position, bits, inside = _read(escapes, entries, end, row, height, cols)
-        in_row = inside[None, :] & ((position // cols)[None, :] == places)
+        position, bits, inside = _read(sections, entries, end, row, height, width)
+        place, column = position // width, position % width
+        if COLS_PER_CODED > 1:
+            column = COLUMN_OF(sections, row, cols, place, column, inside)
         wanted = inside[:, None] & (items < batch)
-        x = tl.load(x_ptr + items * cols + (position % cols)[:, None], mask=wanted, other=0)
+        x = tl.load(x_ptr + items * cols + column[:, None], mask=wanted, other=0)
+        in_row = inside[None, :] & (place[None, :] == places)
         sums = dot(tl.where(in_row, bits[None, :], 0).to(tl.int16), x, sums)
-        at += splits * MULTIPLIED_AT_ONCE
+        at += MULTIPLIED_AT_ONCE
     return sums

@@ -98,20 +98,54 @@ def in_own_register(word: tl.tensor) -> tl.tensor:
 
 
 @device_function
-def word_at(words_ptr: tl.tensor, bit: tl.tensor) -> tl.tensor:
-    """The address of the word that holds this bit."""
-    if targets_ptx() and bit.dtype == tl.int32:
+def table_word(VALUE: tl.constexpr) -> tl.tensor:
+    """A constant that permutes look up in, kept in a register rather than made for each."""
+    return in_own_register(tl.full((), VALUE, tl.uint32))
+
+
+@device_function
+def item_at(items_ptr: tl.tensor, number: tl.tensor) -> tl.tensor:
+    """`items_ptr + number`."""
+    if targets_ptx() and number.dtype == tl.int32:
         # Spelt this way ptxas forms the address in one instruction, and otherwise in two.
+        size: tl.constexpr = items_ptr.dtype.element_ty.primitive_bitwidth // 8
         return tl.inline_asm_elementwise(
-            "{ .reg .b64 at; mul.wide.s32 at, $2, 4; add.s64 $0, at, $1; }",
-            "=l,l,r",
-            [words_ptr.to(tl.int64), bit >> 5],
+            "{ .reg .b64 at; mul.wide.s32 at, $2, $3; add.s64 $0, at, $1; }",
+            "=l,l,r,n",
+            [items_ptr.to(tl.int64), number, size],
             tl.int64,
             True,
             1,
-        ).to(words_ptr.dtype)
+        ).to(items_ptr.dtype)
     else:
-        return words_ptr + (bit >> 5)
+        return items_ptr + number
+
+
+@device_function
+def word_at(words_ptr: tl.tensor, bit: tl.tensor) -> tl.tensor:
+    """The address of the word that holds this bit."""
+    return item_at(words_ptr, bit >> 5)
+
+
+@device_function
+def prefetch(pointers: tl.tensor, wanted: tl.tensor) -> None:
+    """Asks for these addresses in the L2 cache, without waiting and without a register."""
+    if targets_ptx():
+        tl.inline_asm_elementwise(
+            "{ .reg .pred p; setp.ne.u32 p, $2, 0; @p prefetch.global.L2 [$1]; }",
+            "=r,l,r",
+            [pointers.to(tl.int64), wanted.to(tl.uint32)],
+            tl.int32,
+            False,
+            1,
+        )
+
+
+@device_function
+def keep_loads_above() -> None:
+    """To save registers, the assembler would move a load down to where its value is needed."""
+    if targets_ptx():
+        tl.inline_asm_elementwise("bar.warp.sync -1;", "=r", [], tl.int32, False, 1)
 
 
 @device_function

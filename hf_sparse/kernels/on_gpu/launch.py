@@ -1,45 +1,109 @@
-"""Launches Triton kernels on the device of their tensors."""
+"""Launches Triton kernels on the device of their tensors.
 
+Triton's ordinary launch binds, specialises and hashes its arguments on every call, which takes
+longer than a large layer's kernel. So a `Launch` goes that way once for each device, and from then
+on calls the compiled kernel's own launcher.
+"""
+
+import contextlib
 import functools
 from typing import Any
 
 import torch
 import triton
+from triton.runtime import driver
 
 from hf_sparse.backend import VARIABLE
+from hf_sparse.bits.views import as_bits
 from hf_sparse.errors import BackendError
+from hf_sparse.kernels.on_gpu.toolchain import explaining_missing_tools
+
+MOST_REGISTERS = 255
+TRITON_VERSION = tuple(map(int, triton.__version__.split(".")[:2]))
+
+# A launcher's arguments are private to Triton. These are the versions that they were checked on.
+_KNOWS_LAUNCHER = TRITON_VERSION in {(3, 6), (3, 8)}
+_KNOBS = triton.knobs.runtime
 
 
-def launch(
-    kernel: Any, programs: int, first: torch.Tensor, *args: Any, tight: bool = False, **options: Any
-) -> None:
-    """Runs `programs` instances of `kernel(first, *args)`. `tight` says that it tends to spill."""
-    if not isinstance(kernel, triton.JITFunction):  # The interpreter takes tensors on any device.
-        kernel[(programs,)](first, *args, **options)
-    elif first.is_cuda:
+class Launch:
+    """So many programs of a kernel whose arguments are tensors, then `scalars`, then constants.
+
+    Every call must bring tensors of the same dtypes, on one device. It keeps none of them.
+    `registers` is how many a thread may have on NVIDIA, if the assembler is not to choose. With
+    `writes_bits`, the kernel sees the first tensor as integers of its width.
+    """
+
+    def __init__(
+        self,
+        kernel: Any,
+        programs: int,
+        *scalars: Any,
+        registers: int | None = None,
+        writes_bits: bool = False,
+        **options: Any,
+    ) -> None:
+        self.kernel, self.programs, self.scalars, self.options = kernel, programs, scalars, options
+        self._registers, self._writes_bits = registers, writes_bits
+        constants = [options[name] for name in kernel.arg_names if name in options]
+        self._after_tensors = (*scalars, *constants)
+        # By Triton's name for a device: the launcher, and what it takes between stream and tensors.
+        self._kept: dict[Any, tuple[Any, tuple[Any, ...]]] = {}
+
+    def __call__(self, *tensors: torch.Tensor) -> None:
+        addresses = 0
+        for tensor in tensors:
+            addresses |= tensor.data_ptr()
+        # Triton compiles another variant for a pointer that is not a multiple of 16.
+        is_aligned = addresses % 16 == 0
+        if self._kept and is_aligned and not _is_profiled():
+            active = driver.active
+            device = active.get_current_device()
+            if device in self._kept and tensors[0].get_device() in (device, -1):
+                run, before = self._kept[device]
+                run(active.get_current_stream(device), *before, *tensors, *self._after_tensors)
+                return
+        self._launch_as_usual(tensors, is_aligned and _KNOWS_LAUNCHER)
+
+    def _launch_as_usual(self, tensors: tuple[torch.Tensor, ...], keeps_kernel: bool) -> None:
+        if self._writes_bits:
+            tensors = as_bits(tensors[0]), *tensors[1:]
+        run = functools.partial(self.kernel[(self.programs,)], *tensors, *self.scalars)
+        if not isinstance(self.kernel, triton.JITFunction):  # The interpreter takes any device.
+            run(**self.options)
+            return
         # Triton launches on the current device, wherever the pointers lead.
-        with torch.cuda.device(first.device):
-            kernel[(programs,)](first, *args, **options, **_options_for_card(first.device, tight))
-    else:
-        _require_driver_for_cpu_tensors()
-        kernel[(programs,)](first, *args, **options, **_options_for_target(tight))
+        is_cuda, device = tensors[0].is_cuda, tensors[0].device
+        with torch.cuda.device(device) if is_cuda else contextlib.nullcontext():
+            if not is_cuda:
+                _require_driver_for_cpu_tensors()
+            with explaining_missing_tools():
+                compiled = run(**self.options, **_options_for_target(self._registers))
+            if keeps_kernel and compiled is not None:
+                launcher = functools.partial(compiled.run, self.programs, 1, 1)
+                # The last three are for a profiler's hooks.
+                before = compiled.function, compiled.packed_metadata, None, None, None
+                self._kept[driver.active.get_current_device()] = launcher, before
 
 
-def _options_for_target(tight: bool) -> dict[str, int]:
+def _is_profiled() -> bool:
+    """A profiler's hooks need what only the ordinary launch tells them."""
+    before, after = _KNOBS.launch_enter_hook, _KNOBS.launch_exit_hook
+    return bool(getattr(before, "calls", before) or getattr(after, "calls", after))
+
+
+def _options_for_target(registers: int | None) -> dict[str, int]:
     """Without a limit the assembler may pick a low one and spill. Blackwell's usually does."""
-    target = triton.runtime.driver.active.get_current_target()
-    return {"maxnreg": 255} if target.backend == "cuda" and (tight or target.arch >= 100) else {}
-
-
-@functools.cache
-def _options_for_card(current: torch.device, tight: bool) -> dict[str, int]:
-    return _options_for_target(tight)
+    target = driver.active.get_current_target()
+    if target.backend == "cuda" and (registers or target.arch >= 100):
+        return {"maxnreg": registers or MOST_REGISTERS}
+    return {}
 
 
 def _require_driver_for_cpu_tensors() -> None:
     """A simulator's driver takes CPU tensors; a real one, or none, does not."""
     try:
-        usable = triton.runtime.driver.active.get_active_torch_device().type == "cpu"
+        usable = driver.active.get_active_torch_device().type == "cpu"
     except RuntimeError:
         usable = False
     if not usable:

@@ -5,13 +5,15 @@ import triton.language as tl
 
 from hf_sparse.kernels import segments
 from hf_sparse.kernels.on_gpu.instructions import device_function, in_own_register
+from hf_sparse.kernels.on_gpu.launch import TRITON_VERSION
+from hf_sparse.kernels.on_gpu.readers import WARPS
 
 SEGMENT = tl.constexpr(segments.SEGMENT)
-THREADS = tl.constexpr(128)  # Four warps: with fewer, sm_90 cannot use its wider tensor-core path.
+THREADS = tl.constexpr(32 * WARPS)
 
 # Where a thread loads one item of a matrix, Triton 3.6 puts a warp's threads down a column.
 # Each then touches another line. A flat load has only one axis to put them on.
-_LOADS_BY_COLUMNS = tl.constexpr(tuple(map(int, triton.__version__.split(".")[:2])) < (3, 8))
+_LOADS_BY_COLUMNS = tl.constexpr(TRITON_VERSION < (3, 8))
 
 
 @device_function
@@ -25,14 +27,18 @@ def load_along_rows(pointers: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def down_rows(
-    pointers: tl.tensor, places: tl.tensor, width: tl.tensor, THREADS_PER_ROW: tl.constexpr
+    pointers: tl.tensor,
+    places: tl.tensor,
+    width: tl.tensor,
+    THREADS_PER_ROW: tl.constexpr,
+    TILING: tl.constexpr,
 ) -> tl.tensor:
     """A row of pointers, repeated for each place.
 
     A thread's rows lie a fixed distance apart. Added by itself, that becomes part of the
     instruction, and the thread needs only one address.
     """
-    apart: tl.constexpr = THREADS // THREADS_PER_ROW
+    apart: tl.constexpr = 32 * TILING.row_warps // THREADS_PER_ROW
     return pointers + (places[:, None] & apart - 1) * width + (places[:, None] & -apart) * width
 
 
@@ -40,32 +46,35 @@ def down_rows(
 def load_tile(
     matrix_ptr: tl.tensor,
     width: tl.tensor,
-    row: tl.tensor,
-    places: tl.tensor,
-    first: tl.tensor,
-    ITEMS: tl.constexpr,
+    strips: tl.tuple,
+    col: tl.tensor,
+    WEIGHTS: tl.constexpr,
     PER_THREAD: tl.constexpr,
-    EVEN: tl.constexpr,
+    TILING: tl.constexpr,
 ) -> tl.tensor:
-    """ITEMS columns from `first` on, with zeros past the matrix's `width`.
+    """The tile at `col` of a matrix whose items stand for so many WEIGHTS, with zeros past `width`.
 
-    PER_THREAD items make eight weights, which a thread can store at once. With that, nothing
-    changes threads between the loads and the store.
+    A thread gets the items of PER_THREAD weights. With the same in every load, nothing changes
+    threads on its way to the result.
     """
-    items = tl.max_contiguous(tl.arange(0, ITEMS), PER_THREAD)[None, :]
-    pointers = down_rows(
-        matrix_ptr + (row * width + first) + items, places, width, ITEMS // PER_THREAD
-    )
-    if EVEN and PER_THREAD == 1:
+    row, places, shifts = strips
+    count: tl.constexpr = PER_THREAD // WEIGHTS
+    step: tl.constexpr = TILING.step // WEIGHTS
+    first, shifts = tl.multiple_of(col // WEIGHTS, step), (shifts // WEIGHTS)[:, None]
+    items = tl.max_contiguous(tl.arange(0, step), count)[None, :]
+    pointers = matrix_ptr + (row * width + first) + (items + shifts)
+    pointers = down_rows(pointers, places, width, TILING.step // PER_THREAD, TILING)
+    if TILING.cols and count == 1:
         return load_along_rows(pointers)
-    elif EVEN:
+    elif TILING.cols:
         return tl.load(pointers)
-    elif _LOADS_BY_COLUMNS and PER_THREAD == 1:
-        wanted = tl.reshape(tl.broadcast_to(items < width - first, pointers.shape), pointers.numel)
-        flat = tl.load(tl.reshape(pointers, pointers.numel), mask=wanted, other=0)
-        return tl.reshape(flat, pointers.shape)
     else:
-        return tl.load(pointers, mask=items < width - first, other=0)
+        wanted = tl.broadcast_to(items < width - first - shifts, pointers.shape)
+        if _LOADS_BY_COLUMNS and count == 1:
+            flat = tl.reshape(pointers, pointers.numel), tl.reshape(wanted, pointers.numel)
+            return tl.reshape(tl.load(flat[0], mask=flat[1], other=0), pointers.shape)
+        else:
+            return tl.load(pointers, mask=wanted, other=0)
 
 
 @triton.jit

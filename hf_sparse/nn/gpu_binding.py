@@ -1,0 +1,63 @@
+"""A layer's Triton launches, prepared once, since the host is otherwise slower than the card."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+
+from hf_sparse.formats import FORMATS, CompressedTensor
+from hf_sparse.formats.first_use import ensure_proven
+from hf_sparse.kernels.plans import Plan
+from hf_sparse.nn.fused import MOST_ROWS_ON_GPU, why_not_fused
+
+
+class GpuBinding:
+    """Its operands are known to be plain, contiguous, and of the weight's dtype and device."""
+
+    def __init__(self, stored: CompressedTensor, plan: Plan) -> None:
+        self._format, self._plan, self._device = FORMATS[stored.format], plan, stored.device
+        self._rows, self._cols = plan.matrix.shape
+        self._most_fused = 0 if why_not_fused(stored, stored.dtype) else MOST_ROWS_ON_GPU
+        self._decoder: Callable[..., None] | None = None
+        # By the input's shape and whether there is a bias: the launch, and the output's shape.
+        self._products: dict[tuple[torch.Size, bool], tuple[Callable[..., None], tuple[int, ...]]]
+        self._products = {}
+
+    def multiply(
+        self,
+        payloads: Sequence[torch.Tensor],
+        x: torch.Tensor,
+        bias: torch.Tensor | None,
+        op: Callable[..., torch.Tensor],
+        is_fused: bool,
+    ) -> torch.Tensor | None:
+        """What `op` gives, or None while a kernel has still to prove itself."""
+        key = x.shape, bias is not None
+        if is_fused and (key in self._products or self._prepare_product(key, x.dtype)):
+            launch, shape = self._products[key]
+            out = x.new_empty(*shape)
+            if bias is None:
+                launch(out, payloads[0], payloads[-1], x)
+            else:
+                launch(out, payloads[0], payloads[-1], x, bias)
+            return out
+        if is_fused and x.numel() <= self._most_fused * self._cols:
+            return None
+        if self._decoder is None:
+            if not ensure_proven(self._format, "decode", x.dtype, self._device):
+                return None
+            self._decoder = self._format.gpu_decoder(self._plan)
+        weight = x.new_empty(self._rows, self._cols)
+        self._decoder(weight, payloads[0], payloads[-1])
+        return op(x, weight, bias)
+
+    def _prepare_product(self, key: tuple[torch.Size, bool], dtype: torch.dtype) -> bool:
+        """Returns whether a fused kernel takes such an input now."""
+        shape, has_bias = key
+        batch = shape[:-1].numel()
+        if not 0 < batch <= self._most_fused or shape[-1:] != (self._cols,):
+            return False
+        if not ensure_proven(self._format, "multiply", dtype, self._device):
+            return False
+        launch = self._format.gpu_product(self._plan, batch, has_bias)
+        self._products[key] = launch, (*shape[:-1], self._rows)
+        return True
