@@ -76,7 +76,9 @@ def _spread_natively(codes: np.ndarray, values: np.ndarray, out: np.ndarray, lin
     for value in range(2):
         # In each nibble, 1 << position: its low bit chooses 1 or 2, and its high bit moves that up.
         low = _NIBBLE_ONES + (word >> 2 * value & _NIBBLE_ONES)
-        flags |= low + 3 * (low & 3 * (word >> 2 * value + 1 & _NIBBLE_ONES))
+        moved = low & 3 * (word >> 2 * value + 1 & _NIBBLE_ONES)
+        # No sum may reach the sign bit, since numba lets the compiler assume that none does.
+        flags |= low ^ moved | moved << 2
     for half in range(2):
         spread = load_expanded(values, 32 * line + 16 * half, flags >> 32 * half, zeros(HALVES))
         store(out, 64 * line + 32 * half, spread)
