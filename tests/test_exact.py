@@ -28,9 +28,10 @@ FUSED = [(name, dtype) for name, format in FORMATS.items() for dtype in format.f
 @pytest.fixture
 def known_order():
     """tests/test_processors.py limits any x86 machine to one whose order is known."""
-    order = order_for(dense_linear, (1, 64), 64)
-    if order is None or order.family is not lanes:
-        pytest.skip("torch does not add in 64 lanes on this processor")
+    # torch hands only larger products to oneDNN, so a small one alone would not tell.
+    for batch, size in ((1, 64), (8, 256)):
+        if order_for(dense_linear, (batch, size), size) != Order(lanes):
+            pytest.skip("torch does not add in 64 lanes on this processor")
 
 
 @pytest.fixture
@@ -88,7 +89,7 @@ def test_the_check_accepts_an_order_of_ours_and_no_other(cols):
         assert order_for(wrong, (2, cols), 20) is None
 
 
-@pytest.mark.parametrize("rows", [*range(60, 70), 115, 116, 117, 200])
+@pytest.mark.parametrize("rows", range(59, 123, 2))
 def test_the_check_sees_an_order_that_only_the_last_row_takes(rows):
     def op(x, weight, bias):
         parts = sum_in_lanes(x, weight[:-1], bias), sum_in_lanes(x, weight[-1:], bias, lanes=32)

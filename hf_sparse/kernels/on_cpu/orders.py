@@ -24,6 +24,7 @@ SMALL_BATCH = 64
 
 _BLOCKS = 512, 1024, 256, 2048, 4096
 _CALLS_KEPT = 4096
+_OUTPUTS_OF_A_LONE_ROW = 10
 _LEAST_DOUBLE = 5e-324
 
 # The dense layer's op, from the input, an [outputs, inputs] matrix and the bias. Its result may
@@ -105,9 +106,12 @@ class _Trial(NamedTuple):
 
 def _trials(call: Call) -> Iterator[_Trial]:
     """As many as it takes to use every row of the probe, and to cancel in each of the layer's."""
-    probe = probes.make_probe(call.dtype, math.prod(call.x_shape[:-1]), call.x_shape[-1])
+    batch = math.prod(call.x_shape[:-1])
+    probe = probes.make_probe(call.dtype, batch, call.x_shape[-1])
     x = probe.x.as_strided(call.x_shape, call.x_strides)
-    for first in sorted({*range(0, probes.ROWS, call.rows), probes.SHIFT}):
+    # A lone row that is left over may have its own order, which one output in six would hide.
+    shifts = range(max(2, _OUTPUTS_OF_A_LONE_ROW // batch) if call.rows % 2 else 2)
+    for first in sorted({*range(0, probes.ROWS, call.rows), *(probes.SHIFT * i for i in shifts)}):
         chosen = torch.arange(first, first + call.rows, device="cpu") % probes.ROWS
         weight = probe.weight.index_select(0, chosen)
         bias = probe.bias[chosen] if call.has_bias else None
