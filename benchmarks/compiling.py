@@ -73,6 +73,13 @@ def resources(kernel: Any) -> tuple[int, int]:
     return int(registers), int(stack)
 
 
+def spills(kernel: Any) -> int:
+    """Bytes of stack for each thread on NVIDIA, and spilled vector registers on AMD."""
+    if "cubin" in kernel.asm:
+        return resources(kernel)[1]
+    return int(re.findall(r"vgpr_spill_count:\s+(\d+)", kernel.asm["amdgcn"])[0])
+
+
 def read_sass(kernel: Any) -> Sass:
     lines = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?);", _dump(kernel, "-sass"))
     listing = {int(address, 16): text for address, text in lines if "NOP" not in text}

@@ -1,7 +1,8 @@
 """Counts what each Triton kernel does for a weight. Needs no GPU, and times nothing.
 
 SASS comes from compiling for sm_90. The other columns come from executing the sm_80 PTX, and
-appear only where the PTX simulator `ptxsim` can be imported.
+appear only where the PTX simulator `ptxsim` can be imported. A second table says how full
+the fused products keep two cards.
 """
 
 import argparse
@@ -15,6 +16,8 @@ import torch
 
 import hf_sparse
 from benchmarks.compiling import compiling_for, read_sass, resources
+from benchmarks.occupancy import CARDS, occupancy
+from hf_sparse.bench.layers import LLAMA_8B_SHAPES
 from hf_sparse.bench.weights import normal_weight, pruned_for
 from hf_sparse.formats import FORMATS
 from hf_sparse.formats.huffman import gpu_stream
@@ -31,8 +34,8 @@ def instructions_a_weight(kernel: Any) -> float:
     if kernel.name == "_decode_stream_kernel":
         return read_sass(kernel).total * THREADS.value / gpu_stream.WEIGHTS.value
     names, constants = kernel.src.fn.arg_names, kernel.src.constants
-    rows, step = (constants[names.index(name),] for name in ("ROWS", "STEP"))
-    return read_sass(kernel).longest_loop * THREADS.value / (rows * step)
+    tiling = constants[names.index("TILING"),]
+    return read_sass(kernel).longest_loop * 32 * tiling.row_warps / (tiling.rows * tiling.step)
 
 
 def count(
@@ -54,7 +57,8 @@ def count(
     if importlib.util.find_spec("ptxsim"):
         import ptxsim
 
-        with ptxsim.gpu() as launches, mock.patch.dict("os.environ", HF_SPARSE_BACKEND="triton"):
+        variables = {"HF_SPARSE_BACKEND": "triton", "HF_SPARSE_SELF_TEST": "0"}
+        with ptxsim.gpu() as launches, mock.patch.dict("os.environ", variables):
             torch.testing.assert_close(run(), expected, rtol=tolerance, atol=tolerance)
         counts = sum((launch.counts for launch in launches), ptxsim.Counts())
         traffic = counts.load_lines, counts.store_lines, counts.shared_wavefronts
@@ -75,6 +79,13 @@ def count_format(format: str, weight: torch.Tensor, batch: int | None = None) ->
     return count(f"{format} fused, batch {batch}", run, x @ weight.T, *sizes, tolerance=0.01)
 
 
+def count_occupancy(format: str, shape: tuple[int, int]) -> str:
+    packed = hf_sparse.compress(pruned_for(format, normal_weight(*shape)), format)
+    found = [occupancy(packed, card) for card in CARDS.values()]
+    cells = (f"{own.bytes_in_flight / 1000:.0f} | {own.last_wave:.0%}" for own in found)
+    return f"| {format} | {shape[0]}x{shape[1]} | {found[0].programs} | {' | '.join(cells)} |"
+
+
 def parse_weight(description: str | None) -> torch.Tensor:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument(
@@ -85,8 +96,14 @@ def parse_weight(description: str | None) -> torch.Tensor:
 
 if __name__ == "__main__":
     weight = parse_weight(__doc__)
+    fused = [name for name, format in FORMATS.items() if format.has_gpu_product(weight.shape[1])]
     print(HEADER)
     for batch in (None, 1, 16):
-        for name, format in FORMATS.items():
-            if format.fuses_on_gpu:  # The stacked formats have no kernels of their own.
+        for name in fused:
+            if batch or "+" not in name:  # A stacked format decodes with its two parts' kernels.
                 print(count_format(name, weight, batch), flush=True)
+    cards = "".join(f" {card}, KB in flight | {card}, last wave |" for card in CARDS)
+    print(f"\n| Format | Shape | Programs |{cards}\n" + "|---" * (3 + 2 * len(CARDS)) + "|")
+    for name in fused:
+        for shape in LLAMA_8B_SHAPES:
+            print(count_occupancy(name, shape), flush=True)

@@ -13,6 +13,10 @@ def normal(shape, dtype=torch.bfloat16):
     return (torch.randn(shape) * 0.02).to(dtype)
 
 
+def small_integers(shape):
+    return torch.randint(-8, 9, shape).bfloat16()
+
+
 def any_bits(shape, dtype):
     limits = torch.iinfo(bits_dtype(dtype))
     return torch.randint(limits.min, limits.max + 1, shape).to(bits_dtype(dtype)).view(dtype)

@@ -9,7 +9,10 @@ import pytest
 
 from tests.models import ROOT, run_python
 
-TARGETS = ["sm_90", pytest.param("sm_80 sm_89 sm_100 gfx942", marks=pytest.mark.slow)]
+TARGETS = [
+    "sm_90",
+    pytest.param("gfx1100 gfx942 sm_80 sm_89 sm_100 sm_120", marks=pytest.mark.slow),
+]
 
 
 def compile_for(target):
@@ -20,7 +23,7 @@ def compile_for(target):
 
 
 @pytest.mark.parametrize("targets", TARGETS)
-def test_every_kernel_compiles_without_spills_on_nvidia(targets):
+def test_every_kernel_compiles_without_spills(targets):
     pytest.importorskip("triton")
     with ThreadPoolExecutor(2) as pool:
         compiled = [row for rows in pool.map(compile_for, targets.split()) for row in rows]
@@ -30,4 +33,4 @@ def test_every_kernel_compiles_without_spills_on_nvidia(targets):
     assert kernels
     for target in targets.split():
         assert {name for built_for, name, *_ in compiled if built_for == target} == kernels
-    assert [row for row in compiled if row[0] != "gfx942" and row[2] != 0] == []
+    assert [row for row in compiled if row[2] != 0] == []

@@ -12,6 +12,7 @@ import hf_sparse
 from hf_sparse import SparseWarning, compress, report
 from hf_sparse.bench.weights import matmuls_of
 from hf_sparse.formats import FORMATS, CompressedTensor, Spec
+from hf_sparse.formats.tensor import try_compress
 from hf_sparse.nn import fused as routes
 from tests.models import PRUNING, formats, load_compressed, outputs
 from tests.tensors import FUSED_FORMATS, allowed, any_bits, assert_same_bits, fitted, normal
@@ -28,8 +29,8 @@ kernel_backends = pytest.mark.parametrize(
 def _only_formats_with_a_kernel(request):
     named = getattr(getattr(request.node, "callspec", None), "params", {})
     is_triton = named.get("backend") == "triton" and "format" in named
-    if is_triton and not FORMATS[named["format"]].fuses_on_gpu:
-        pytest.skip("it has no fused Triton kernel")
+    if is_triton and not FORMATS[named["format"]].has_gpu_product(4):
+        pytest.skip("it has no fused Triton kernel for most widths: see test_triton_products.py")
 
 
 def assert_as_accurate_as_dense(found, x, weight, bias=None):
@@ -60,7 +61,7 @@ def test_error_and_repeatability(format, dtype, batch, rows, cols, device):
 def test_a_program_that_walks_several_segments(format, device, monkeypatch):
     """As for a large layer. On the CPU, a row of more than one tile."""
     if os.environ["HF_SPARSE_BACKEND"] == "triton":
-        monkeypatch.setattr("hf_sparse.kernels.on_gpu.tiles._PROGRAMS", 2)
+        monkeypatch.setattr("hf_sparse.kernels.on_gpu.decoding._PROGRAMS", 2)
     cols = 4500 if os.environ["HF_SPARSE_BACKEND"] == "cpu" else 1100
     weight, x = fitted(format, normal((18, cols))).to(device), normal((4, cols)).to(device)
     packed = compress(weight, format)
@@ -175,19 +176,24 @@ def test_layers_without_a_kernel_run_exact_with_one_warning_and_a_note(checkpoin
 
 
 def test_auto_considers_only_formats_that_fuse_on_every_device(checkpoint, monkeypatch):
-    pruned = load_compressed(checkpoint(), prune="2:4", matmul="fused")
-    assert set(formats(pruned).values()) == {"2:4"}
-    monkeypatch.setattr(FORMATS["huffman"], "fuses_on_gpu", False)
+    for cols, sparse, expected in (
+        (512, "bitmask", "bitmask"),
+        (512, "2:4", "2:4+huffman"),
+        (528, "2:4", "2:4"),
+    ):
+        assert try_compress(fitted(sparse, normal((64, cols))), "auto", True).format == expected
+    monkeypatch.setattr(FORMATS["huffman"], "has_gpu_product", lambda cols: False)
     assert set(formats(hf_sparse.load(checkpoint(), matmul="fused")).values()) == {"fixed12"}
     assert set(formats(load_compressed(checkpoint())).values()) == {"huffman"}
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("backend", ["triton"], indirect=True)
-def test_the_stacked_formats_run_exact_in_triton(device):
-    weight, x = fitted("2:4", normal((8, 64))).to(device), normal((2, 64)).to(device)
-    with pytest.warns(SparseWarning, match=r"2:4\+huffman has no fused kernel on a GPU"):
-        assert_same_bits(fused(x, compress(weight, "2:4+huffman")), dense_linear(x, weight))
+@pytest.mark.parametrize(("stacked", "cols"), [("2:4+huffman", 48), ("bitmask+huffman", 64)])
+def test_without_a_triton_kernel_a_stacked_weight_runs_exact(stacked, cols, device):
+    weight, x = fitted("2:4", normal((8, cols))).to(device), normal((2, cols)).to(device)
+    with pytest.warns(SparseWarning, match=f"no fused kernel on a GPU for a width of {cols}"):
+        assert_same_bits(fused(x, compress(weight, stacked)), dense_linear(x, weight))
 
 
 @pytest.mark.gpu

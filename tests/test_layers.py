@@ -88,20 +88,20 @@ def test_forward_runs_on_fake_tensors_so_it_never_reads_a_value(kind, format, ma
 @pytest.mark.parametrize("backend", [pytest.param("triton", marks=pytest.mark.gpu)], indirect=True)
 def test_triton_launchers_read_no_value(format, device, monkeypatch):
     """The op's fake stands in for them above. Meta tensors have no values to wait for."""
-    packed = hf_sparse.compress(fitted(format, normal((20, 52))).to(device), format).to("meta")
+    packed = hf_sparse.compress(fitted(format, normal((20, 64))).to(device), format).to("meta")
     for user in ("backend", "formats.base", "formats.stacked.layout"):
         monkeypatch.setattr(f"hf_sparse.{user}.backend_for", lambda _: "triton")
     launches = []
-    for user in ("kernels.on_gpu.tiles", "kernels.on_gpu.products", "formats.huffman.gpu_stream"):
-        launch = f"hf_sparse.{user}.launch"
-        monkeypatch.setattr(launch, lambda *args, **options: launches.append(args))
-    matrix = torch.empty(20, 52, dtype=packed.dtype, device="meta")
+    launch = "hf_sparse.kernels.on_gpu.launch.Launch.__call__"
+    monkeypatch.setattr(launch, lambda *args: launches.append(args))
+    matrix = torch.empty(20, 64, dtype=packed.dtype, device="meta")
     FORMATS[format].decode(packed.ordered_payloads(), matrix)
     assert len(launches) == len(format.split("+"))
-    if FORMATS[format].fuses_on_gpu:
+    launches.clear()
+    if FORMATS[format].has_gpu_product(64):
         weight = plan_of(packed), packed.ordered_payloads()
         assert FORMATS[format].multiply(*weight, matrix[:3], None).shape == (3, 20)
-        assert len(launches) == 3
+        assert len(launches) == 1
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -47,17 +47,11 @@ def test_size_and_logits_before_and_after_reload(format, tmp_path):
 @pytest.fixture
 def launched(monkeypatch):
     """The decoders that were launched. Without them the CPU's kernels could pass for Triton's."""
-    from hf_sparse.formats.huffman import gpu_stream
-    from hf_sparse.kernels.on_gpu import tiles
+    from hf_sparse.kernels.on_gpu.launch import Launch
 
-    kernels, launch = [], tiles.launch
-
-    def recording(kernel, *args, **options):
-        kernels.append(kernel)
-        launch(kernel, *args, **options)
-
-    for module in (gpu_stream, tiles):
-        monkeypatch.setattr(module, "launch", recording)
+    kernels, call = [], Launch.__call__
+    monkeypatch.setenv("HF_SPARSE_SELF_TEST", "0")  # Its launches would be counted too.
+    monkeypatch.setattr(Launch, "__call__", lambda *args: kernels.append(args[0]) or call(*args))
     return kernels
 
 

@@ -125,19 +125,22 @@ def test_any_digits_that_pass_the_check(shape, share_of_threes, last_bits, devic
 
 
 @pytest.fixture
-def tiles():
-    """The module, with no launch remembered from before a test changes it, or kept after."""
-    from hf_sparse.kernels.on_gpu import tiles
+def patch_launches(monkeypatch):
+    """No launch is remembered from before a test changes a constant, or kept after it."""
+    from hf_sparse.kernels.on_gpu import decoding, products
 
-    tiles.arrange.cache_clear()
-    yield tiles
-    tiles.arrange.cache_clear()
+    caches = decoding.tile_decoder, products._arrange
+    for cache in caches:
+        cache.cache_clear()
+    yield lambda name, value: monkeypatch.setattr(f"hf_sparse.kernels.on_gpu.{name}", value)
+    for cache in caches:
+        cache.cache_clear()
 
 
 @pytest.mark.parametrize("format", ["huffman", "fixed12", "bitmask", "2:4"])
-def test_64_bit_offsets(format, tiles, device, monkeypatch):
+def test_64_bit_offsets(format, patch_launches, device):
     """Otherwise only rows of two million weights take them."""
-    monkeypatch.setattr(tiles, "_WIDE_FROM", 0)
+    patch_launches("readers._WIDE_FROM", 0)
     weight = fitted(format, tiered((9, 1300), 4)).to(device)
     assert_every_kernel_reads(hf_sparse.compress(weight, format), weight)
 
@@ -145,9 +148,9 @@ def test_64_bit_offsets(format, tiles, device, monkeypatch):
 @pytest.mark.compiled
 @pytest.mark.parametrize("last_bits", [4, 8])
 @pytest.mark.parametrize("shape", [(128, 4096), (70, 4100)], ids=str)
-def test_huffman_in_splits_of_whole_blocks(shape, last_bits, tiles, device, monkeypatch):
+def test_huffman_in_splits_of_whole_blocks(shape, last_bits, patch_launches, device):
     """As for a large layer, and with more blocks than one of the index's bases serves."""
-    monkeypatch.setattr(tiles, "_PROGRAMS", 4)
+    patch_launches("decoding._PROGRAMS", 4)
     weight = tiered(shape, last_bits).to(device)
     packed = hf_sparse.compress(weight, "huffman")
     assert layout.last_bits_of(plan_of(packed)) == last_bits

@@ -61,7 +61,8 @@ class CompressedExperts(CompressedModule):
             return checkpoint(self._run, stored, {}, dense, *args, use_reentrant=False)
         if self._suits_fused(args[0], args[1]):
             weights = {name: ChosenExperts(own, self.transposed) for name, own in stored.items()}
-            return moe.batched_mm_experts_forward(_Subset(self, dense | weights), *args)
+            module: Any = _Subset(self, dense | weights)
+            return moe.batched_mm_experts_forward(module, *args)
         return self._run(stored, self._for_kernels(stored, args[0]), dense, *args)
 
     def _suits_fused(self, hidden: torch.Tensor, chosen: torch.Tensor) -> bool:

@@ -31,8 +31,8 @@ class CompressedLayer(CompressedModule):
         return self._held["weight"].format
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        parameters: Any = self._parameters  # A module's own look-up takes a microsecond.
-        bias = parameters["bias"] if "bias" in parameters else self.bias
+        # A module's own look-up takes a microsecond, so it is only for a bias held elsewhere.
+        bias = self._parameters.get("bias") if "bias" in self._parameters else self.bias
         if needs_gradient(input, bias):
             return differentiable(self._product, input, bias, self.compressed)
         return self._product(input, bias)

@@ -35,7 +35,7 @@ class TileReader:
 
     `open(sections, rows, strips, cols, col, VARIANT)` gives a state.
     `fetch(sections, strips, cols, col, TILING, VARIANT)` starts the loads that need no state.
-    `read(sections, state, fetched, TILING, VARIANT)` gives the tile as integers, and the next state.
+    `read(sections, state, fetched, TILING, VARIANT)` gives the tile as integers and a new state.
     `sections` are pointers, in the order of `types`, which starts with any ESCAPES.
     """
 
