@@ -95,7 +95,8 @@ def main():
                 hf_sparse.unpackbits(hf_sparse.packbits(flags, bitorder), bitorder)
                 hf_sparse.segment_packbits(flags, torch.tensor([0, 9, 100]), bitorder)
         for kernel in compiled:
-            results.append((target, kernel.name, spills(kernel), str(kernel.src.constants)))
+            limit = getattr(kernel.metadata, "maxnreg", None)
+            results.append((target, kernel.name, spills(kernel), limit, str(kernel.src.constants)))
     print(json.dumps(results))
 
 

@@ -3,6 +3,7 @@
 Most tests put a dense stand-in in the kernels' place, since the interpreter takes seconds.
 """
 
+import dataclasses
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -100,6 +101,28 @@ def test_a_triton_kernel_that_is_broken_on_purpose_is_refused(device, monkeypatc
         packed.decompress()
     monkeypatch.setenv(first_use.VARIABLE, "0")
     assert packed.decompress()[0, 0] == 1
+
+
+@on_triton
+@pytest.mark.parametrize("kernel", ["decode", "multiply"])
+def test_a_reader_that_loses_its_place_between_tiles_is_refused(kernel, device, monkeypatch):
+    from hf_sparse.formats.bitmask import gpu
+    from tests.broken_reader import read_without_advancing
+
+    monkeypatch.setattr(gpu, "READER", dataclasses.replace(gpu.READER, read=read_without_advancing))
+    with pytest.raises(BackendError, match=f"{kernel} kernel of bitmask"):
+        ensure_proven(FORMATS["bitmask"], kernel, BF16, device)
+
+
+def test_on_amd_only_a_products_last_bit_is_forgiven(stand_in, monkeypatch):
+    monkeypatch.setattr(torch.version, "hip", "any")
+    stand_in.spoil = flip_last_bit
+    assert prove("multiply")
+    with pytest.raises(BackendError):
+        prove("decode")
+    stand_in.spoil = lambda out: out.mul_(1.03)
+    with pytest.raises(BackendError):
+        prove("multiply_chosen")
 
 
 @pytest.mark.gpu
@@ -231,11 +254,11 @@ def test_the_weights_fit_and_are_stored_as_compress_stores_them(format):
 @pytest.mark.parametrize("name", [name for name in FORMATS if name not in ("2:4", "bitmask")])
 def test_every_weight_has_escapes(name, kernel):
     format = FORMATS[name]
-    for case in first_use.cases_for(format, "decode", BF16):
+    for case in first_use.cases_for(format, kernel, BF16):
         matrix = first_use.weights_for(format, kernel, BF16, case)
         payloads = encode_in_torch(format, matrix)
         sections = format.plan(Spec(BF16, tuple(matrix.shape)), payloads).views(payloads)
-        assert sections["escape_starts"][-1] >= 20
+        assert sections["escape_starts"][-1] >= 3
 
 
 @pytest.mark.parametrize("dtype", [BF16, torch.float16])

@@ -1,5 +1,6 @@
 """A layer keeps its compiled Triton kernel, and calls it directly only where that is the same."""
 
+from contextlib import nullcontext
 from unittest import mock
 
 import pytest
@@ -75,7 +76,22 @@ def test_a_profiler_sees_every_launch(layers, monkeypatch):
     assert ordinary_launches(layers) == 1
 
 
-def test_each_call_takes_the_current_stream_and_device(layers, matmul, monkeypatch):
+def test_a_tensor_on_another_card_takes_that_cards_kernel(matmul, backend, monkeypatch):
+    import triton
+
+    from hf_sparse.kernels.on_gpu.launch import Launch
+
+    events, launch = [], Launch(mock.Mock(arg_names=[]), 1)
+    launch._kept = {n: (lambda stream, *_, n=n: events.append((n, stream)), ()) for n in (0, 1)}
+    monkeypatch.setattr(triton.runtime.driver.active, "get_current_device", lambda: 0)
+    monkeypatch.setattr(triton.runtime.driver.active, "get_current_stream", {0: 70, 1: 71}.get)
+    monkeypatch.setattr(torch.cuda, "device", lambda n: events.append(n) or nullcontext())
+    for number in (1, 0):
+        launch(mock.Mock(data_ptr=lambda: 16, get_device=lambda n=number: n))
+    assert events == [1, (1, 71), (0, 70)]
+
+
+def test_each_call_takes_the_current_stream(layers, matmul, monkeypatch):
     import triton
 
     layer, dense = layers
@@ -84,14 +100,10 @@ def test_each_call_takes_the_current_stream_and_device(layers, matmul, monkeypat
     prepared = layer.bound("weight")[0]._on_gpu
     launch = prepared._decoder if matmul == "exact" else prepared._products[x.shape, True][0]
     ((device, (_, arguments)),), launcher = launch._kept.items(), mock.Mock()
-    launch._kept[device], launch._launch_as_usual = (launcher, arguments), mock.Mock()
+    launch._kept[device] = launcher, arguments
     with monkeypatch.context() as patch:
         for stream in (5, 6):
             patch.setattr(driver, "get_current_stream", {device: stream}.get)
             layer(x)
-        patch.setattr(driver, "get_current_device", lambda: device + 1)
-        layer(x)
     assert [call.args[0] for call in launcher.call_args_list] == [5, 6]
-    assert launch._launch_as_usual.call_count == 1
     launch._kept.clear()
-    del launch._launch_as_usual

@@ -62,8 +62,9 @@ def test_stacked_values_and_escapes_reach_their_columns(shape, raw_bits, last_bi
     if raw_bits == 7:
         weight = weight.abs().clamp(min=0.02) * weight.sign()
     weight = fitted("2:4", weight)
-    rare = weight.view(-1)[:: 1999 if last_bits == 4 else 11]
-    rare *= 2.0 ** torch.randint(-80, -20, rare.shape).bfloat16()
+    kept = weight.view(-1).nonzero()[:, 0]
+    rare = kept[torch.randperm(len(kept))[: 12 if last_bits == 4 else len(kept) // 11]]
+    weight.view(-1)[rare] *= 2.0 ** torch.randint(-80, -20, rare.shape).bfloat16()
     if raw_bits == 7:
         weight[5, 4:8] = torch.tensor(
             [0, 0.02, 0, 3]
@@ -96,6 +97,12 @@ def test_each_input_takes_its_own_expert(format, shape, device):
     if format == "2:4":
         results = torch.library.opcheck(torch.ops.hf_sparse.multiply_chosen.default, args)
         assert set(results.values()) == {"SUCCESS"}
+
+
+def test_experts_that_must_be_eager_run_exact(checkpoint, device):
+    loading = {"device_map": device, "experts_implementation": "eager"}
+    with pytest.warns(hf_sparse.SparseWarning, match='2 layers run exact: .* own "eager"'):
+        load_compressed(checkpoint("qwen3_moe"), loading=loading, matmul="fused")
 
 
 @pytest.mark.parametrize("architecture", ["qwen3_moe", "gpt_oss"])

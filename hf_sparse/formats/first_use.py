@@ -2,6 +2,7 @@
 
 Each kernel gets two weights, one of whole tiles and one with ragged edges, and so compiles two
 variants. A product takes a small batch with the first, and a larger one and a bias with the second.
+Both are wide enough that a program reads several tiles, and so carries its state between them.
 """
 
 import contextlib
@@ -17,13 +18,13 @@ from hf_sparse.backend import backend_for
 from hf_sparse.bits.views import Spec, as_bits, dtype_name
 from hf_sparse.errors import BackendError, FormatError
 from hf_sparse.formats import known_answers
-from hf_sparse.formats.base import Format
+from hf_sparse.formats.base import Format, SparseFormat
 from hf_sparse.formats.table import FORMATS
 from hf_sparse.formats.torch_encoding import encode_in_torch
 
 VARIABLE = "HF_SPARSE_SELF_TEST"
 
-_RAGGED_WIDTHS = (333, 332, 352)  # A format gets the first that it takes.
+_RAGGED_WIDTHS = (333, 332)  # A format gets the first that it takes.
 
 Key = tuple[Format, str, torch.dtype, torch.device]
 
@@ -127,7 +128,7 @@ def find_failure(
     """Runs the check, whatever is known already, and says what is wrong if anything is."""
     for case in cases_for(format, kernel, dtype):
         found, expected = _TRIALS[kernel](format, dtype, device, case)
-        if wrong := int((found.cpu() != expected).sum()):
+        if wrong := int((known_answers.settled(found.cpu(), expected) != expected).sum()):
             name = f" ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else ""
             return (
                 f"The {kernel} kernel of {format.name} gives wrong {dtype_name(dtype)} results on "
@@ -139,15 +140,21 @@ def find_failure(
 
 
 def cases_for(format: Format, kernel: str, dtype: torch.dtype) -> list[Case]:
+    if kernel.startswith("multiply"):
+        # A second input reads the escapes, and still takes the variant that generating takes.
+        batch = 1 if isinstance(format, SparseFormat) else 2
+        cases = [Case(2, 16, 4096, batch, False), Case(3, 7, 2400, 12, True)]
+        return [case for case in cases if format.has_gpu_product(case.cols)]
+
     def takes(cols: int) -> bool:
         try:
             format.check_layout(Spec(dtype, (1, cols)))
         except FormatError:
             return False
-        return kernel in ("decode", "select") or format.has_gpu_product(cols)
+        return True
 
-    whole = [Case(2, 64, 1024, 4, False)] if takes(1024) else []
-    return whole + [Case(3, 25, cols, 7, True) for cols in _RAGGED_WIDTHS if takes(cols)][:1]
+    ragged = next(filter(takes, _RAGGED_WIDTHS))
+    return [Case(2, 64, 1024, 0, False), Case(3, 25, ragged, 0, True)]
 
 
 def weights_for(format: Format, kernel: str, dtype: torch.dtype, case: Case) -> torch.Tensor:

@@ -98,6 +98,19 @@ def chosen_product(x: torch.Tensor, experts: torch.Tensor, chosen: torch.Tensor)
     return torch.cat(rows)
 
 
+def settled(found: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
+    """`found`, without the differences that a sound product may have.
+
+    A sum of zero may have either sign. AMD's RDNA matrix cores are reported to round even sums
+    that float32 holds, so there a last bit may differ too.
+    """
+    if not found.is_floating_point():
+        return found
+    tolerance = 0.0 if torch.version.hip is None else torch.finfo(found.dtype).eps
+    is_near = torch.isclose(found.float(), expected.float(), rtol=tolerance, atol=tolerance / 8)
+    return torch.where(is_near, expected, found)
+
+
 def _rare_columns(cols: int) -> np.ndarray:
     """The first and the last are among them, and no two share a group of four."""
     return np.array([0, cols // 3, cols // 2 + 1, cols - 1])

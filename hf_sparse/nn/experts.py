@@ -14,12 +14,11 @@ from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 from transformers.integrations import moe
 
-from hf_sparse.backend import backend_for
 from hf_sparse.formats import CompressedTensor
 from hf_sparse.formats.ops import is_unobserved
 from hf_sparse.nn.chosen import ChosenExperts
 from hf_sparse.nn.functional import DECODE, FUSED, IN_KERNEL
-from hf_sparse.nn.fused import MOST_ROWS_ON_GPU, uses_triton, why_not_fused
+from hf_sparse.nn.fused import MOST_ROWS_ON_GPU, runs_triton, why_not_fused
 from hf_sparse.nn.module import CompressedModule, local_tensor, to_dense, weight_property
 from hf_sparse.nn.undecoded import Experts, Undecoded
 
@@ -75,7 +74,6 @@ class CompressedExperts(CompressedModule):
             and forward_ad._current_level < 0  # A kernel would drop the tangent.
             and not torch._C._is_any_autocast_enabled()
             and not self.why_exact()
-            and backend_for(hidden.device) == "triton"
         )
 
     def _dense_parameters(self) -> dict[str, Any]:
@@ -153,10 +151,12 @@ class CompressedExperts(CompressedModule):
         if self.matmul != FUSED:
             return None
         for stored in map(self.stored, self._held):
-            if not uses_triton(stored.device):
+            if not runs_triton(stored.device):
                 return "experts have a fused kernel only on a GPU"
             if reason := why_not_fused(stored, self.compute_dtype):
                 return reason
+        if self.config._experts_implementation == "eager":  # It may compute in float32, say.
+            return 'the model asks for its own "eager" experts'
         return None
 
     def extra_repr(self) -> str:

@@ -30,15 +30,16 @@ def why_not_fused(compressed: CompressedTensor, dtype: torch.dtype) -> str | Non
     if not compressed.is_current:
         return f"version {compressed.version} of {compressed.format} has no fused kernel"
     format, cols = FORMATS[compressed.format], compressed.shape[-1]
-    if not format.has_gpu_product(cols) and uses_triton(compressed.device):
+    if not format.has_gpu_product(cols) and runs_triton(compressed.device):
         return f"{compressed.format} has no fused kernel on a GPU for a width of {cols}"
     if compressed.device.type == "cuda" and _is_before_ampere(compressed.device):
         return "fused kernels need an NVIDIA card of compute capability 8.0 or later"
     return None
 
 
-def uses_triton(device: torch.device) -> bool:
-    return backend_for(device) == "triton" if device.type == "cpu" else device.type == "cuda"
+def runs_triton(device: torch.device) -> bool:
+    """An offloaded weight is on no device yet, and so it does not."""
+    return device.type in ("cpu", "cuda") and backend_for(device) == "triton"
 
 
 @torch.compiler.assume_constant_result

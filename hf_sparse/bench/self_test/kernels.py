@@ -90,8 +90,8 @@ class KernelChecks:
             x, bias = self._known_inputs(batch), self._bias(has_bias, matrix.device)
             expected = known_answers.product(x, widened, bias).to(self._device)
             layer = linear_layer(packed, FUSED, self._bias(has_bias, self._device))
-            call = functools.partial(_without_negative_zero, layer, x.to(self._device))
-            repeat(call, expected + 0, self._repeats, f"batch {batch}")
+            call = functools.partial(_settled, expected, layer, x.to(self._device))
+            repeat(call, expected, self._repeats, f"batch {batch}")
             call = functools.partial(layer, self._normal_inputs(batch))
             times.append(repeat(call, call(), self._repeats, f"batch {batch} against itself"))
         return times[0]
@@ -106,10 +106,9 @@ class KernelChecks:
             x, chosen = self._known_inputs(batch), torch.tensor(numbers)
             expected = known_answers.chosen_product(x, matrix.view(experts.shape), chosen)
             arguments = experts, x.to(self._device), chosen.to(self._device)
-            call = functools.partial(_without_negative_zero, _multiply_chosen, *arguments)
-            times.append(
-                repeat(call, expected.to(self._device) + 0, self._repeats, f"{batch} rows")
-            )
+            expected = expected.to(self._device)
+            call = functools.partial(_settled, expected, _multiply_chosen, *arguments)
+            times.append(repeat(call, expected, self._repeats, f"{batch} rows"))
         return times[0]
 
     def _fusable(self) -> Weight:
@@ -133,9 +132,10 @@ def _as_experts(packed: CompressedTensor) -> CompressedTensor:
     return dataclasses.replace(packed, shape=torch.Size((EXPERTS, rows // EXPERTS, cols)))
 
 
-def _without_negative_zero(call: Callable[..., torch.Tensor], *args: Any) -> torch.Tensor:
-    """The sign of a sum of zeros depends on their order. Adding +0.0 changes nothing else."""
-    return call(*args).add_(0)
+def _settled(
+    expected: torch.Tensor, product: Callable[..., torch.Tensor], *arguments: object
+) -> torch.Tensor:
+    return known_answers.settled(product(*arguments), expected)
 
 
 def _multiply_chosen(

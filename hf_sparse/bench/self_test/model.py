@@ -34,6 +34,8 @@ def check_model(format: str, device: torch.device, repeats: int) -> float:
         compare(_load(saved, device)(tokens).logits, expected, "logits after saving")
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", SparseWarning)  # Some layers may lack a fused kernel.
+            # With more tokens than these, so few experts would be decoded rather than fused.
+            tokens, expected = tokens[:, :2], expected[:, :2]
             fused = _load(dense, device, SparseConfig(format, matmul=FUSED))(tokens).logits
     error = float((fused.float() - expected).norm() / expected.float().norm())
     if not error <= _FUSED_TOLERANCE:

@@ -140,4 +140,5 @@ READER = TileReader(
     ragged_rows=32,
     product_step=256,
     per_thread=8,
+    least_span=512,
 )

@@ -58,10 +58,16 @@ class Launch:
         is_aligned = addresses % 16 == 0
         if self._kept and is_aligned and not _is_profiled():
             active = driver.active
-            device = active.get_current_device()
-            if device in self._kept and tensors[0].get_device() in (device, -1):
+            current, own = active.get_current_device(), tensors[0].get_device()
+            device = current if own < 0 else own  # A simulator's tensors are on the CPU.
+            if device in self._kept:
                 run, before = self._kept[device]
-                run(active.get_current_stream(device), *before, *tensors, *self._after_tensors)
+                stream = active.get_current_stream(device)
+                if device == current:
+                    run(stream, *before, *tensors, *self._after_tensors)
+                else:  # As for the later layers of a model that is spread over several cards.
+                    with torch.cuda.device(device):
+                        run(stream, *before, *tensors, *self._after_tensors)
                 return
         self._launch_as_usual(tensors, is_aligned and _KNOWS_LAUNCHER)
 

@@ -160,6 +160,8 @@ def _arrange(
     items = max(_NARROWEST // chunks, 1 if matrices else triton.next_power_of_2(batch))
     if is_amd:  # Its matrix cores take more registers, so a large batch goes in small groups.
         items = min(items, _MOST_COLUMNS_ON_AMD // chunks)
+    if cols % 16:  # Inputs that are not aligned take a load and an address each.
+        items = _NARROWEST // chunks
     is_small = items * chunks <= _MOST_COLUMNS
     if not is_small:
         height, items = 2 * height, min(max(items, _NARROWEST), _MOST_INPUTS // step)
