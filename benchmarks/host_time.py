@@ -6,6 +6,7 @@ library records its arguments, this also checks that a kept launch passes those 
 """
 
 import ctypes
+import functools
 import os
 import re
 import timeit
@@ -25,7 +26,7 @@ from hf_sparse.nn.slots import Slot
 
 # Few rows, since the CPU allocator would map a large output anew, where CUDA's keeps it.
 ROWS, COLS = 64, 4096
-CALLS, REPEATS = 2000, 15
+CALLS, ROUNDS = 200, 200
 
 
 def use_driver_without_a_card() -> None:
@@ -38,9 +39,11 @@ def use_driver_without_a_card() -> None:
     os.environ |= {"HF_SPARSE_BACKEND": "triton", "HF_SPARSE_SELF_TEST": "0"}
 
 
-def microseconds(layer: torch.nn.Module, x: torch.Tensor) -> float:
-    """The best of several runs, since nothing but interference makes one slower."""
-    return 1e6 * min(timeit.repeat(lambda: layer(x), number=CALLS, repeat=REPEATS)) / CALLS
+def microseconds(layers: list[torch.nn.Module], x: torch.Tensor) -> list[float]:
+    """Each layer's best of many short runs in alternation, since only interference slows one."""
+    calls = [functools.partial(layer, x) for layer in layers]
+    rounds = [[timeit.timeit(call, number=CALLS) for call in calls] for _ in range(ROUNDS)]
+    return [1e6 * min(seconds) / CALLS for seconds in zip(*rounds, strict=True)]
 
 
 def received(launch: Launch, tensors: tuple[torch.Tensor, ...]) -> Iterator[list[int]]:
@@ -82,15 +85,17 @@ def main() -> None:
     weight, x = normal_weight(ROWS, COLS), normal_weight(1, COLS)[None]
     packed = {name: hf_sparse.compress(pruned_for(name, weight), name) for name in FORMATS}
     use_driver_without_a_card()
-    print(f"Triton {triton.__version__}\n| Format | Matmul | Launches | Microseconds |")
+    layers = {}
     for name, stored in packed.items():
         for matmul in ("exact", "fused")[: 1 + FORMATS[name].has_gpu_product(COLS)]:
             layer: Any = torch.nn.Linear(COLS, ROWS, bias=False, device="meta")
             Slot(layer).compress(stored, weight.dtype, matmul)
             layer.dense_op = lambda x, matrix, bias: x  # The matmul is left out.
             layer(x)
-            launches = count_checked_launches(layer, x)
-            print(f"| {name} | {matmul} | {launches} | {microseconds(layer, x):.1f} |", flush=True)
+            layers[f"{name} | {matmul} | {count_checked_launches(layer, x)}"] = layer
+    print(f"Triton {triton.__version__}\n| Format | Matmul | Launches | Microseconds |")
+    for label, time in zip(layers, microseconds(list(layers.values()), x), strict=True):
+        print(f"| {label} | {time:.1f} |")
 
 
 if __name__ == "__main__":
