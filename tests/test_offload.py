@@ -1,4 +1,5 @@
 import contextlib
+from types import SimpleNamespace
 
 import accelerate
 import pytest
@@ -124,7 +125,7 @@ def test_a_kernel_launches_on_its_tensors_device(monkeypatch):
 
     class Kernel(triton.JITFunction):
         def __init__(self):
-            pass
+            self.arg_names = []
 
         def __getitem__(self, grid):
             return lambda *args, **options: seen.extend(current)
@@ -136,7 +137,7 @@ def test_a_kernel_launches_on_its_tensors_device(monkeypatch):
         current.pop()
 
     monkeypatch.setattr(torch.cuda, "device", on_device)
-    monkeypatch.setattr(launch, "_options_for_card", lambda *_: {})
-    second = type("Tensor", (), {"is_cuda": True, "device": torch.device("cuda", 1)})
-    launch.launch(Kernel(), 1, second)
+    monkeypatch.setattr(launch, "_options_for_target", lambda *_: {})
+    second = SimpleNamespace(is_cuda=True, device=torch.device("cuda", 1), data_ptr=lambda: 0)
+    launch.Launch(Kernel(), 1)(second)
     assert seen == [torch.device("cuda", 1)]
