@@ -5,9 +5,6 @@ INSTALLED := .venv/installed
 OLDEST := .venv/oldest
 # Two processes share the cores, so threads that wait must not spin.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
-INTEGRATION := architectures models wrong_weights settings experts fine_tuning torch_compile habits \
-	offload tensor_parallel hub serve export compressed_tensors dfloat11 cli_pruning \
-	damage streaming released sources version1 exact
 
 .PHONY: demo test test-slow test-oldest lint notebooks gpu-check
 
@@ -23,7 +20,7 @@ test-slow: $(INSTALLED)
 # The newer huggingface_hub names a pytest plugin that the older one lacks.
 test-oldest: $(OLDEST)/installed
 	PYTHONPATH=$(CURDIR)/$(OLDEST) PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
-		$(PYTEST) -p xdist $(INTEGRATION:%=tests/test_%.py)
+		$(PYTEST) -p xdist tests/checkpoint tests/convert tests/hosts tests/hub tests/interop
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

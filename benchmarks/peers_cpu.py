@@ -16,9 +16,9 @@ import torch
 from benchmarks import dfloat11_peer
 from benchmarks.weights import DEFAULT_MODEL, linear_weights
 from hf_sparse import CompressedTensor, compress
+from hf_sparse.checkpoint.tensors import Lazy
 from hf_sparse.formats import Spec
 from hf_sparse.interop.dfloat11.unit import Geometry, Unit, encode_unit
-from hf_sparse.interop.tensors import Lazy
 
 
 class Codec(NamedTuple):

@@ -12,7 +12,7 @@ import torch
 import hf_sparse
 from hf_sparse.cli.corpus import read_windows
 from hf_sparse.cli.devices import choose_device
-from hf_sparse.cli.source import Source
+from hf_sparse.convert.source import Source
 from hf_sparse.pruning.methods import METHODS
 from hf_sparse.pruning.observers import matrix_of
 

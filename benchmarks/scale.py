@@ -23,14 +23,14 @@ import transformers
 
 import hf_sparse
 from hf_sparse.bench.weights import normal_weight
+from hf_sparse.checkpoint.checksums import verify
+from hf_sparse.checkpoint.payloads import check_structures
+from hf_sparse.checkpoint.tensors import open_tensors
+from hf_sparse.checkpoint.writer import write_shards
 from hf_sparse.cli.main import main as command
 from hf_sparse.formats import FORMATS
-from hf_sparse.integration.checkpoint import open_checkpoint
-from hf_sparse.integration.checksums import verify
-from hf_sparse.integration.found import check_structures
-from hf_sparse.integration.reloading import find_weights
-from hf_sparse.interop.tensors import open_tensors
-from hf_sparse.interop.writing import write_shards
+from hf_sparse.hosts.transformers.load_compressed import find_weights
+from hf_sparse.hosts.transformers.pretrained import open_checkpoint
 from hf_sparse.pruning.magnitude import prune_by_magnitude
 
 WIDTH, INNER = 2048, 8192  # The largest tensors take 34 MB, and a block 134.

@@ -3,11 +3,11 @@
 from hf_sparse.bits import packbits, segment_packbits, unpackbits
 from hf_sparse.errors import BackendError, CheckpointError, FormatError, SparseWarning
 from hf_sparse.formats import CompressedTensor, compress
-from hf_sparse.integration import quantizer as _quantizer  # noqa: F401 (registers itself)
-from hf_sparse.integration.config import SparseConfig
-from hf_sparse.integration.loading import load
-from hf_sparse.integration.pruning import prune
-from hf_sparse.integration.report import report
+from hf_sparse.hosts.transformers import quantizer as _quantizer  # noqa: F401 (registers itself)
+from hf_sparse.hosts.transformers.config import SparseConfig
+from hf_sparse.hosts.transformers.load import load
+from hf_sparse.model.prune import prune
+from hf_sparse.model.report import report
 from hf_sparse.nn.functional import linear
 from hf_sparse.patterns import first_violation, make_mask, random_sparse
 from hf_sparse.pruning.observers import NormObserver

@@ -6,10 +6,10 @@ import torch
 # Triton reads this when it is imported, which importing Transformers may do.
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
-    # The check on first use is slow in the interpreter, and tests/test_first_use.py covers it.
+    # The check on first use is slow in the interpreter, and test_first_use.py covers it.
     os.environ.setdefault("HF_SPARSE_SELF_TEST", "0")
 
-pytest_plugins = ["tests.commands", "tests.hub_server"]
+pytest_plugins = ["tests.support.commands", "tests.support.hub_server"]
 
 BACKENDS = ["reference", "cpu", pytest.param("triton", marks=pytest.mark.gpu)]
 _SHARD_RUN = 8  # Neighbouring tests compile the same kernels, so they stay in one process.
@@ -59,7 +59,7 @@ def device(backend):
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
     """Gives the folder of a tiny dense model. Tests share it, so they must not change it."""
-    from tests.models import build
+    from tests.support.models import build
 
     folders = {}
 
@@ -77,7 +77,7 @@ def smol():
     """Downloads the real model."""
     from huggingface_hub import hf_hub_download
 
-    from tests.models import SMOL
+    from tests.support.models import SMOL
 
     try:
         hf_hub_download(SMOL, "model.safetensors")

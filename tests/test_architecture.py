@@ -5,7 +5,7 @@ import pkgutil
 
 import pytest
 
-from tests.models import ROOT
+from tests.support.models import ROOT
 
 PACKAGE = ROOT / "hf_sparse"
 _BELOW_FORMATS = {"errors", "text", "limits", "backend", "kernels", "bits", "patterns"}

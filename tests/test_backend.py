@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from hf_sparse import BackendError, backend, compress
-from tests.models import run_python
-from tests.tensors import normal
+from tests.support.models import run_python
+from tests.support.tensors import normal
 
 
 @pytest.mark.parametrize(("device", "expected"), [("cpu", "cpu"), ("cuda:1", "triton")])

@@ -16,12 +16,12 @@ from pathlib import Path
 import pytest
 
 import hf_sparse
+from hf_sparse.checkpoint.manifest import manifest_from_json
 from hf_sparse.cli.arguments import parser
-from hf_sparse.integration.manifest import manifest_from_json
-from tests import hub_server
-from tests.commands import TOKENS, words
-from tests.models import ROOT, SMOL, run_python
-from tests.test_serve import serving
+from tests.cli.test_serve import serving
+from tests.support import hub_server
+from tests.support.commands import TOKENS, words
+from tests.support.models import ROOT, SMOL, run_python
 
 README = ROOT / "README.md"
 DOCS = sorted((ROOT / "docs").rglob("*.md"))
@@ -91,7 +91,7 @@ class Reader:
 
 @pytest.fixture
 def reader(dense, run, hub, tmp_path, monkeypatch):
-    from tests import onnx_models
+    from tests.support import onnx_models
 
     folder = tmp_path / "reader"
     for name in (SMOL, "my-model"):

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from benchmarks import gpu_check
-from tests.models import ROOT
+from tests.support.models import ROOT
 
 COMMAND = """
 import os, pathlib, sys

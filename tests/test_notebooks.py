@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.models import ROOT
+from tests.support.models import ROOT
 
 nbformat, nbclient = pytest.importorskip("nbformat"), pytest.importorskip("nbclient")
 

@@ -9,7 +9,7 @@ import zipfile
 
 import pytest
 
-from tests.models import ROOT, run_python
+from tests.support.models import ROOT, run_python
 
 # Not the newest, which the other tests have.
 TORCH = "torch==2.13.0"

@@ -14,8 +14,8 @@ from hf_sparse.bench.layers import Row
 from hf_sparse.bench.timing import wait_for
 from hf_sparse.bench.weights import matmuls_of
 from hf_sparse.formats import DENSE, FORMATS
-from hf_sparse.integration.config import SparseConfig
-from hf_sparse.integration.loading import load
+from hf_sparse.hosts.transformers.config import SparseConfig
+from hf_sparse.hosts.transformers.load import load
 from hf_sparse.nn.functional import EXACT, FUSED
 from hf_sparse.nn.slots import compressed_slots
 

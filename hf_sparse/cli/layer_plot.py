@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from hf_sparse.formats import DENSE
-from hf_sparse.integration.names import block_of
-from hf_sparse.integration.report import LayerReport, Report
+from hf_sparse.hosts.transformers.key_mapping import block_of
+from hf_sparse.model.report import LayerReport, Report
 from hf_sparse.text import plain
 
 try:

@@ -27,7 +27,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             warnings.showwarning = _show_warning
             if args.module != "onnx":
                 hf_sparse._load_api()
-            module = importlib.import_module(f"hf_sparse.cli.{args.module}")
+            module = importlib.import_module(f"hf_sparse.cli.commands.{args.module}")
             status = getattr(module, args.function)(args)
             sys.stdout.flush()
     except KeyboardInterrupt:

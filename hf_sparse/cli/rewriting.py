@@ -11,12 +11,12 @@ import torch
 from transformers import GenerationConfig
 from transformers.utils import ADAPTER_CONFIG_NAME, GENERATION_CONFIG_NAME
 
-from hf_sparse.cli.destination import check_destination
-from hf_sparse.cli.source import Source
+from hf_sparse.checkpoint.staging import check_destination
+from hf_sparse.convert.compare import differences
+from hf_sparse.convert.source import Source
 from hf_sparse.errors import CheckpointError
-from hf_sparse.integration.comparing import differences
-from hf_sparse.integration.config import saved_settings
-from hf_sparse.integration.transcoding import has_compressed_ends
+from hf_sparse.hosts.transformers.config import saved_settings
+from hf_sparse.hosts.transformers.load_by_tensor import has_compressed_ends
 
 
 def _refuse_quantized(source: Source) -> None:

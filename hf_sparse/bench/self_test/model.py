@@ -11,8 +11,8 @@ import transformers
 from hf_sparse.bench.self_test.trials import Wrong, compare, repeat
 from hf_sparse.bench.weights import pruned_for
 from hf_sparse.errors import SparseWarning
-from hf_sparse.integration.config import SparseConfig
-from hf_sparse.integration.loading import load
+from hf_sparse.hosts.transformers.config import SparseConfig
+from hf_sparse.hosts.transformers.load import load
 from hf_sparse.nn.functional import FUSED
 from hf_sparse.nn.slots import compressed_slots, weight_slots
 

@@ -13,10 +13,10 @@ from typing import Any, NoReturn
 import torch
 
 from hf_sparse.bits.views import as_bits, ceil_div, matrix_shape
+from hf_sparse.checkpoint.tensors import Lazy, Tensors, take_parts
 from hf_sparse.errors import REMEDY, CheckpointError
 from hf_sparse.formats import FORMATS, Spec, compress
 from hf_sparse.interop.compressed_tensors.settings import BITMASK, TWO_FOUR
-from hf_sparse.interop.tensors import Lazy, Tensors, take_parts
 from hf_sparse.kernels.segments import count_ones_by_segment, starts_of
 
 _PARTS = ("shape", "compressed", "bitmask")

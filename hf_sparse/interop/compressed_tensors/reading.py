@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 
+from hf_sparse.checkpoint.tensors import Tensors, add_decoded
 from hf_sparse.errors import REMEDY, CheckpointError
 from hf_sparse.formats import CODE_DTYPES
 from hf_sparse.interop.compressed_tensors.bitmasks import take_sparse
 from hf_sparse.interop.compressed_tensors.scales import LayerOf, with_scales
 from hf_sparse.interop.compressed_tensors.settings import BITMASK, TWO_FOUR, Settings
-from hf_sparse.interop.tensors import Tensors, add_decoded
 
 MARK = ".bitmask"
 

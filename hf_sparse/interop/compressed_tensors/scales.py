@@ -8,10 +8,10 @@ import torch
 from torch import nn
 
 from hf_sparse.bits.views import ceil_div, dtype_name
+from hf_sparse.checkpoint.tensors import Lazy, Tensors
 from hf_sparse.errors import REMEDY, CheckpointError
 from hf_sparse.formats import CODE_DTYPES, SCALE_DTYPES, Quantized, Spec
-from hf_sparse.interop.patterns import matches
-from hf_sparse.interop.tensors import Lazy, Tensors
+from hf_sparse.matching import matches
 
 # The library's models refuse some fields that its older releases wrote. These are all that matter.
 _FIELDS = ("num_bits", "type", "symmetric", "strategy", "group_size", "block_structure")

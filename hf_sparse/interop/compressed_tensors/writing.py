@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 from hf_sparse.bits.views import count_nonzero
+from hf_sparse.checkpoint.tensors import Tensors
+from hf_sparse.checkpoint.writer import write_shards
 from hf_sparse.errors import warn
 from hf_sparse.interop.compressed_tensors.bitmasks import bitmask_parts, two_four_parts
 from hf_sparse.interop.compressed_tensors.settings import BITMASK, DENSE, QUANT_METHOD, TWO_FOUR
-from hf_sparse.interop.tensors import Tensors
-from hf_sparse.interop.writing import write_shards
 from hf_sparse.patterns import first_violation
 
 _VERSION = "0.14.0.1"

@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
+from hf_sparse.checkpoint.tensors import Lazy, Tensors, add_decoded, take_parts
 from hf_sparse.errors import CheckpointError
 from hf_sparse.formats import Spec
 from hf_sparse.interop.dfloat11.unit import PARTS, Geometry, Unit
-from hf_sparse.interop.patterns import matches
-from hf_sparse.interop.tensors import Lazy, Tensors, add_decoded, take_parts
+from hf_sparse.matching import matches
 
 CONFIG_KEY = "dfloat11_config"
 MARK = ".encoded_exponent"

@@ -17,9 +17,9 @@ import numpy as np
 import torch
 
 from hf_sparse.bits.views import ceil_div
+from hf_sparse.checkpoint.tensors import Lazy
 from hf_sparse.errors import REMEDY, CheckpointError, FormatError
 from hf_sparse.interop.dfloat11.tables import FIRST_POINTER, Code, build_code
-from hf_sparse.interop.tensors import Lazy
 
 PARTS = ("luts", "encoded_exponent", "sign_mantissa", "gaps", "output_positions", "split_positions")
 

@@ -11,11 +11,11 @@ import numpy as np
 import torch
 
 from hf_sparse.bits.views import dtype_name
+from hf_sparse.checkpoint.tensors import Tensors
+from hf_sparse.checkpoint.writer import spill, write_file, write_shards
 from hf_sparse.errors import FormatError
 from hf_sparse.interop.dfloat11.reading import CONFIG_KEY
 from hf_sparse.interop.dfloat11.unit import Geometry, encode_unit
-from hf_sparse.interop.tensors import Tensors
-from hf_sparse.interop.writing import spill, write_file, write_shards
 
 _ZEROS = bytes(1 << 20)
 _VERSION = "0.5.0"

@@ -1,0 +1,1 @@
+"""The container: safetensors files with payloads, their manifest, checksums and records."""

@@ -1,0 +1,46 @@
+"""`hf-sparse eval`."""
+
+import json
+from argparse import Namespace
+
+import torch
+from tqdm import tqdm
+
+from hf_sparse.cli.corpus import read_windows, window_length
+from hf_sparse.cli.devices import choose_device
+from hf_sparse.convert.source import Source
+from hf_sparse.pruning.perplexity import perplexity
+from hf_sparse.text import table
+
+
+def evaluate(args: Namespace) -> None:
+    device, source = choose_device(args.device), Source.of(args)
+    other = Source(args.baseline, args.trust_remote_code) if args.baseline else None
+    windows = _windows(source, args)
+    if other and not torch.equal(_windows(other, args), windows):
+        raise ValueError(
+            f"{args.baseline} cuts the text into other tokens than {args.source}, so their "
+            "perplexities cannot be compared. Give the model that it was made from."
+        )
+
+    def measure(source: Source) -> float:
+        model = source.model(dtype=getattr(torch, args.dtype), device_map=device)
+        return perplexity(model, tqdm(windows, desc="Evaluating", unit="window"))
+
+    found = measure(source)
+    baseline = measure(other) if other else None
+    count, length = windows.shape
+    if args.json:
+        result = {"perplexity": found, "baseline_perplexity": baseline}
+        print(json.dumps({**result, "windows": count, "length": length, "dtype": args.dtype}))
+        return
+    rows = [("Model", "Perplexity", ""), (args.source, f"{found:.2f}", "")]
+    if baseline is not None:
+        rows[1] = (*rows[1][:2], f"{found / baseline - 1:+.1%}")
+        rows.append((args.baseline, f"{baseline:.2f}", "baseline"))
+    print(f"{table(rows)}\n{count} windows of {length} tokens, in {args.dtype}. Lower is better.")
+
+
+def _windows(source: Source, args: Namespace) -> torch.Tensor:
+    length = window_length(source.checkpoint.config, args.length)
+    return read_windows(args.text, source.tokenizer(), length, args.samples)

@@ -1,0 +1,19 @@
+"""`hf-sparse inspect`."""
+
+import json
+import sys
+from argparse import Namespace
+
+from hf_sparse.convert.inspect import survey
+from hf_sparse.convert.source import Source
+
+
+def inspect(args: Namespace) -> None:
+    if args.plot:
+        from hf_sparse.cli.layer_plot import draw_layers  # First, in case matplotlib is missing.
+    sizes = survey(Source.of(args).checkpoint, count_zeros=args.count_zeros or bool(args.plot))
+    if args.plot:
+        args.plot.parent.mkdir(parents=True, exist_ok=True)
+        draw_layers(sizes, args.source).savefig(args.plot, dpi=120)
+        print(f"Wrote {args.plot}.", file=sys.stderr)
+    print(json.dumps(sizes.to_dict(), indent=2) if args.json else sizes)

@@ -1,0 +1,69 @@
+"""`hf-sparse serve`: Transformers' own server, with the plugin registered in each process."""
+
+import contextlib
+import sys
+from argparse import Namespace
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from transformers.utils import import_utils
+
+from hf_sparse.convert.source import Source
+from hf_sparse.errors import CheckpointError, warn
+from hf_sparse.hosts.transformers import quantizer as _quantizer  # noqa: F401 (registers itself)
+
+
+def serve(args: Namespace) -> int:
+    if not import_utils.is_serve_available():
+        raise ImportError('Serving needs more packages. Run: pip install "hf-sparse[serve]"')
+    command = _transformers_command()
+    try:
+        context = command.make_context("hf-sparse serve", ["--host", "localhost", *args.passed_on])
+    except Exception as error:  # Typer's versions differ in where they keep its class.
+        if not hasattr(error, "format_message"):
+            raise
+        message = error.format_message().rstrip(".")
+        print(f"hf-sparse: error: {message}. See `transformers serve --help`.", file=sys.stderr)
+        return 2
+    options = context.params
+    if options["force_model"]:
+        options["force_model"] += f"@{args.revision}" if args.revision else ""
+        _check_model(options["force_model"], options["trust_remote_code"])
+    elif args.revision:
+        raise ValueError("--revision describes SRC. Name a model.")
+    with context, _as_main_module():
+        command.invoke(context)
+    return 0
+
+
+def _transformers_command() -> Any:
+    import typer
+    from transformers.cli.serve import Serve
+
+    app = typer.Typer(add_completion=False)
+    app.command()(Serve)
+    return typer.main.get_command(app)
+
+
+def _check_model(model: str, trust_remote_code: bool) -> None:
+    name, _, revision = (model, "", "") if Path(model).exists() else model.partition("@")
+    checkpoint = Source(name, trust_remote_code, revision=revision).checkpoint
+    if checkpoint.foreign:  # The server calls from_pretrained, which may make its weights up.
+        raise CheckpointError(
+            f"{name} is in another project's format. Convert it with `hf-sparse compress {name} "
+            "DST`, and serve DST."
+        )
+    if not checkpoint.is_compressed:
+        warn(f"{name} is not compressed, and is served as it is. See `hf-sparse compress`.")
+
+
+@contextlib.contextmanager
+def _as_main_module() -> Iterator[None]:
+    """Newer servers load models in spawned processes, which import only the main module."""
+    main = sys.modules["__main__"]
+    sys.modules["__main__"] = sys.modules[__name__]
+    try:
+        yield
+    finally:
+        sys.modules["__main__"] = main

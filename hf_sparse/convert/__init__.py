@@ -1,0 +1,1 @@
+"""From files to files: compress, decompress, verify, inspect and export."""

@@ -1,0 +1,94 @@
+"""The files that go with a model's weights."""
+
+import functools
+import glob
+import shutil
+from collections.abc import Collection
+from fnmatch import fnmatch
+from pathlib import Path
+
+from huggingface_hub import is_offline_mode, snapshot_download
+
+from hf_sparse.checkpoint.location import Location
+from hf_sparse.errors import warn
+from hf_sparse.hub.card import read_card, without_section
+from hf_sparse.hub.origin import CARD_NAME, LICENCE_FILES, PREPROCESSOR_FILES, matching
+
+# Weights in any framework's format, and their indices. Every other file describes the model.
+_WEIGHT_FILES = [
+    *("*.safetensors", "*.index.json", "*.bin", "*.pt", "*.pth", "*.ckpt", "*.pkl"),
+    *("*.h5", "*.msgpack", "*.ot", "*.tflite", "*.gguf", "*.onnx*"),
+]
+# The same weights in another format, and what is made from other files.
+_NO_LOSS = [
+    "pytorch_model*",
+    "tf_model*",
+    "flax_model*",
+    "rust_model*",
+    "*.index.json",
+    "__pycache__",
+]
+_CHAT_TEMPLATES = "additional_chat_templates/*"
+# The numbered folders are the later stages of a sentence-transformers model.
+_SUBFOLDER_FILES = [_CHAT_TEMPLATES, "[0-9]_*/*"]
+
+
+def companions_of(source: Location) -> dict[str, Path]:
+    """By their paths in the model: the tokenizer, chat templates, the licence."""
+    subfolder = source.hub.get("subfolder", "")
+    root = _download_companions(source, subfolder)
+    files = _companions_in(root / subfolder)
+    if subfolder:  # The top's other files may describe another model.
+        shared = [CARD_NAME, *LICENCE_FILES]
+        if not matching(list(files), PREPROCESSOR_FILES):
+            shared += [*PREPROCESSOR_FILES, _CHAT_TEMPLATES]
+        top = _companions_in(root)
+        files = {name: top[name] for name in matching(list(top), shared)} | files
+    return files
+
+
+def _download_companions(source: Location, subfolder: str) -> Path:
+    if Path(source.name).is_dir():
+        return Path(source.name)
+    if is_offline_mode():
+        warn("offline, so only the files that are already in the cache are copied.")
+        return source.cached_root()
+    download = functools.partial(
+        snapshot_download, source.name, revision=source.hub.get("revision")
+    )
+    for prefix in {"", glob.escape(f"{subfolder}/") if subfolder else ""}:
+        download(allow_patterns=[prefix + name for name in ("config.json", *_SUBFOLDER_FILES)])
+        root = download(
+            allow_patterns=f"{prefix}*", ignore_patterns=[f"{prefix}*/*", *_WEIGHT_FILES]
+        )
+    return Path(str(root))
+
+
+def _companions_in(folder: Path) -> dict[str, Path]:
+    files = [file for file in folder.glob("*") if not is_weights(file)]
+    files += [file for pattern in _SUBFOLDER_FILES for file in folder.glob(pattern)]
+    return {file.relative_to(folder).as_posix(): file for file in files if file.is_file()}
+
+
+def copy_companions(companions: dict[str, Path], folder: Path) -> None:
+    """Files that `folder` already has are kept."""
+    for name, file in companions.items():
+        if not (copy := folder / name).exists():
+            copy.parent.mkdir(exist_ok=True)
+            shutil.copyfile(file, copy)
+    card = read_card(folder / CARD_NAME)
+    if (plain := without_section(card)) != card:  # It described the source's formats.
+        (folder / CARD_NAME).write_text(plain, "utf-8")
+
+
+def left_behind(folder: Path, taken: Collection[str]) -> list[str]:
+    """The files and folders at its top that have no part among the `taken` paths."""
+    tops = {name.partition("/")[0] for name in taken}
+    entries = (path for path in sorted(folder.glob("[!.]*")) if path.name not in tops)
+    return [
+        path.name + "/" * path.is_dir() for path in entries if not matching([path.name], _NO_LOSS)
+    ]
+
+
+def is_weights(file: Path) -> bool:
+    return any(fnmatch(file.name, pattern) for pattern in _WEIGHT_FILES)

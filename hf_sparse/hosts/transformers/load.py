@@ -1,0 +1,111 @@
+"""`load`: one call for a model from any checkpoint, with the choices that are never saved."""
+
+import copy
+import inspect
+import os
+from pathlib import Path
+from typing import Any
+
+from hf_sparse.errors import CheckpointError
+from hf_sparse.hosts.transformers.config import UNVERIFIED, SparseConfig, saved_settings
+from hf_sparse.hosts.transformers.load_by_tensor import has_compressed_ends, load_by_tensor
+from hf_sparse.hosts.transformers.pretrained import Checkpoint, open_checkpoint
+from hf_sparse.interop.recognition import is_foreign_part
+from hf_sparse.nn.functional import EXACT, FUSED, check_matmul
+
+
+def load(
+    name_or_folder: str | os.PathLike[str],
+    auto_class: Any = None,
+    *,
+    matmul: str | None = None,
+    dequantize: bool = False,
+    verify: bool = True,
+    **kwargs: Any,
+) -> Any:
+    """Loads a dense, native, compressed-tensors or DFloat11 checkpoint.
+
+    Other arguments go to `from_pretrained`. A dense checkpoint stays dense unless
+    `quantization_config` or `matmul="fused"` is given. A foreign one is held in our formats.
+
+    Args:
+        auto_class: The class that loads it. By default, the class that saved it.
+        matmul: "exact" or "fused", as in `SparseConfig`.
+        dequantize: Return a plain dense model.
+        verify: Check our own checkpoints' checksums. Their structure is checked either way.
+    """
+    checkpoint = open_checkpoint(os.fspath(name_or_folder), kwargs, auto_class)
+    if settings := [key for key in kwargs if key in inspect.signature(SparseConfig).parameters]:
+        raise TypeError(
+            f"Pass {settings[0]} as quantization_config=SparseConfig({settings[0]}=...)."
+        )
+    return load_checkpoint(
+        checkpoint, matmul=matmul, dequantize=dequantize, verify=verify, by_tensor=False, **kwargs
+    )
+
+
+def load_checkpoint(
+    checkpoint: Checkpoint,
+    *,
+    matmul: str | None = None,
+    dequantize: bool = False,
+    verify: bool = True,
+    by_tensor: bool = False,
+    **kwargs: Any,
+) -> Any:
+    """`by_tensor` reads a dense checkpoint as a foreign one, for a file that exceeds memory."""
+    model_class = checkpoint.auto_class or checkpoint.saving_class
+    config = _part_for(model_class, checkpoint.config)
+    asked, saved = kwargs.pop("quantization_config", None), saved_settings(config)
+    matmul = check_matmul(matmul or getattr(asked, "matmul", EXACT))
+    if saved:
+        _refuse_new_settings(asked, saved)
+        if Path(checkpoint.location.name).is_dir() and not kwargs.get("variant"):
+            checkpoint.contents  # noqa: B018 (names a damaged index, which would trip Transformers)
+        config, asked = copy.deepcopy(config), None
+        config.quantization_config = {**saved, "matmul": matmul, "verify": verify or UNVERIFIED}
+    elif asked is None and (matmul == FUSED or checkpoint.foreign) and not dequantize:
+        asked = SparseConfig(embeddings=has_compressed_ends(checkpoint), matmul=matmul)
+    elif isinstance(asked, SparseConfig):
+        asked = copy.copy(asked)
+        asked.matmul = matmul
+
+    wants_info = kwargs.pop("output_loading_info", False)
+    if checkpoint.foreign or by_tensor:
+        if not isinstance(asked, SparseConfig | None):
+            raise TypeError("A foreign checkpoint takes only a SparseConfig. Decompress it first.")
+        model, info = load_by_tensor(checkpoint, model_class, config, asked, kwargs)
+    else:
+        kwargs |= {} if asked is None else {"quantization_config": asked}
+        model, info = model_class.from_pretrained(
+            checkpoint.location.name, config=config, output_loading_info=True, **kwargs
+        )
+    if parts := sorted(filter(is_foreign_part, info["unexpected_keys"])):
+        raise CheckpointError(
+            f"{checkpoint.location.name} holds {parts[0]}, but its config.json does not say how it "
+            "is compressed. Restore that file."
+        )
+    if dequantize and getattr(model, "hf_quantizer", None) is not None:
+        model.dequantize()
+    return (model, info) if wants_info else model
+
+
+def _part_for(model_class: Any, config: Any) -> Any:
+    """The config of one tower, such as CLIP's text model, if that is what the class takes."""
+    for name in config.sub_configs:
+        part = getattr(config, name)
+        if type(part) is getattr(model_class, "config_class", None):
+            if saved := saved_settings(config):
+                part.quantization_config = saved
+            return part
+    return config
+
+
+def _refuse_new_settings(asked: Any, saved: dict[str, Any]) -> None:
+    defaults = SparseConfig().to_dict()
+    for key, value in (asked.to_dict() if hasattr(asked, "to_dict") else asked or {}).items():
+        if key != "matmul" and value not in (defaults.get(key), saved.get(key)):
+            raise ValueError(
+                f"This checkpoint is already compressed, so {key}={value!r} cannot apply. "
+                "Start from the dense model, which `hf-sparse decompress` gives back."
+            )

@@ -1,0 +1,112 @@
+"""Loads any checkpoint's tensors as if they were a dense one's, compressed on the fly.
+
+Transformers then reads one tensor at a time. For a checkpoint that it takes to be quantized already
+it reads ahead in threads, which would pile dense tensors up on the device.
+"""
+
+import copy
+from typing import Any
+
+import torch
+
+from hf_sparse.checkpoint.tensors import Lazy, main_dtype
+from hf_sparse.errors import warn
+from hf_sparse.hosts.transformers.config import SparseConfig
+from hf_sparse.hosts.transformers.load_dense import StillQuantized
+from hf_sparse.hosts.transformers.outline import Outline
+from hf_sparse.hosts.transformers.pretrained import Checkpoint
+from hf_sparse.hosts.transformers.ties import differing_ties, untie
+from hf_sparse.hub.origin import origin_at, public_name
+from hf_sparse.hub.upload import add_card_on_push
+from hf_sparse.interop.recognition import DFloat11
+from hf_sparse.model.selection import select_quietly
+from hf_sparse.nn.slots import weight_slots
+
+
+class _Slice:
+    """Read as Transformers reads a safetensors file's tensor."""
+
+    def __init__(self, lazy: Lazy, keeps_codes: bool) -> None:
+        self._lazy, self._keeps_codes = lazy, keeps_codes
+        self.dtype, self.shape = lazy.spec.dtype, torch.Size(lazy.spec.shape)
+
+    def get_shape(self) -> list[int]:
+        return list(self.shape)
+
+    def __getitem__(self, index: Any) -> Any:
+        if self._keeps_codes and self._lazy.read_quantized and index is ...:
+            return StillQuantized(self._lazy.read_quantized())
+        return self._lazy.read()[index]
+
+
+def load_by_tensor(
+    checkpoint: Checkpoint,
+    model_class: Any,
+    config: Any,
+    settings: SparseConfig | None,
+    kwargs: dict[str, Any],
+) -> tuple[Any, dict[str, Any]]:
+    """The model and its loading info. Without `settings`, the model is dense."""
+    tensors, location = checkpoint.tensors, checkpoint.location
+    outline = checkpoint.outline
+    if model_class is not checkpoint.saving_class or config is not checkpoint.config:
+        outline = checkpoint.outline_for(model_class, config)
+    if settings:  # Quantizing a tied head, too, makes it differ.
+        settings = copy.copy(settings)
+        named = {outline.renamed(key): lazy for key, lazy in tensors.items()}
+        settings._untied = differing_ties(outline.model, named)
+        untie(outline.model, settings._untied)
+    quantized = [key for key, lazy in tensors.items() if lazy.read_quantized]
+    kept = _among_targets(quantized, outline, settings) if settings and quantized else set()
+    if settings and (widened := [key for key in quantized if key not in kept]):
+        warn(
+            f"{len(widened)} 8-bit weights were dequantized, first {widened[0]}: only a compressed "
+            "Linear layer keeps its codes."
+        )
+
+    if kwargs.get("dtype", kwargs.pop("torch_dtype", None)) in (None, "auto"):
+        kwargs["dtype"] = _saved_dtype(checkpoint)
+    has_own_generation_config = kwargs.get("generation_config") is not None
+    model, info = type(outline.model).from_pretrained(
+        None,
+        config=config,
+        state_dict={key: _Slice(lazy, key in kept) for key, lazy in tensors.items()},
+        **kwargs | {"quantization_config": settings, "output_loading_info": True},
+    )
+    model.name_or_path = model.config.name_or_path = location.name
+    if settings:
+        origin = origin_at(location)
+        model.hf_quantizer.quantization_config.base_model = public_name(origin)
+        add_card_on_push(model, origin)
+    if model.can_generate() and not has_own_generation_config:
+        model.generation_config = checkpoint.generation_config()
+    return model, info
+
+
+def has_compressed_ends(checkpoint: Checkpoint) -> bool:
+    """Whether it is foreign, and has its embeddings or its head compressed."""
+    if not checkpoint.foreign:
+        return False
+    model = checkpoint.outline.model
+    ends = {
+        name
+        for name, slot in weight_slots(model).items()
+        if slot.is_embedding or slot.module is model.get_output_embeddings()
+    }
+    compressed = (key for key, lazy in checkpoint.tensors.items() if lazy.format)
+    return any(checkpoint.outline.renamed(key) in ends for key in compressed)
+
+
+def _among_targets(keys: list[str], outline: Outline, settings: SparseConfig) -> set[str]:
+    layers = {
+        name
+        for name, target in select_quietly(outline.model, settings).items()
+        if target.slot.is_linear and target.group == (name,)
+    }
+    return {key for key in keys if outline.own_name(key) in layers}
+
+
+def _saved_dtype(checkpoint: Checkpoint) -> torch.dtype:
+    if isinstance(checkpoint.foreign, DFloat11):
+        return torch.bfloat16
+    return checkpoint.config.dtype or main_dtype(checkpoint.tensors.values())

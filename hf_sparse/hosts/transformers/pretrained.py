@@ -1,0 +1,157 @@
+"""A checkpoint of any kind, known by its config and not yet loaded."""
+
+import copy
+import dataclasses
+import functools
+import re
+from pathlib import Path
+from typing import Any
+
+import transformers
+from transformers import GenerationConfig
+from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME
+
+from hf_sparse import limits
+from hf_sparse.checkpoint.location import HUB_ARGUMENTS, Location, open_dense, open_shards
+from hf_sparse.checkpoint.tensors import Tensors
+from hf_sparse.errors import CheckpointError
+from hf_sparse.hosts.transformers import dense_tensors as native
+from hf_sparse.hosts.transformers.config import SparseConfig, saved_settings
+from hf_sparse.hosts.transformers.nested_models import Contents, compressed_parts, contents_of
+from hf_sparse.hosts.transformers.outline import Outline, empty_model
+from hf_sparse.interop import recognition as foreign
+
+_LAYER_COUNT = re.compile(r"(n|num|encoder|decoder)_(\w+_)?(layer|block)s?|depth")
+_FOR_REMOTE_CODE = ("code_revision", "trust_remote_code")
+_NOT_FOR_THE_CONFIG = ("quantization_config", "dtype", "torch_dtype", "attn_implementation")
+
+
+@dataclasses.dataclass
+class Checkpoint:
+    """For a foreign checkpoint, `config` is the dense model's."""
+
+    location: Location
+    config: Any
+    foreign: foreign.Foreign | None
+    trust_remote_code: bool | None = None
+    auto_class: Any = None
+    key_mapping: dict[str, str] | None = None
+    code_revision: str | None = None
+
+    @property
+    def is_compressed(self) -> bool:
+        return self.foreign is not None or saved_settings(self.config) is not None
+
+    @property
+    def saving_class(self) -> Any:
+        config = self.config
+        architecture = (config.architectures or [""])[0]
+        for auto_name, reference in getattr(config, "auto_map", {}).items():
+            if str(reference).endswith(f".{architecture}") and hasattr(transformers, auto_name):
+                return getattr(transformers, auto_name)
+        if architecture and hasattr(transformers, architecture):
+            return getattr(transformers, architecture)
+        if self.auto_class is not None:
+            return self.auto_class
+        if self.foreign and type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+            return transformers.AutoModelForCausalLM  # As DFloat11's own reader assumes.
+        raise CheckpointError(
+            f"config.json names no architecture that Transformers has ({config.architectures}). "
+            'Set "architectures" there, or pass auto_class, such as AutoModelForCausalLM.'
+        )
+
+    @functools.cached_property
+    def outline(self) -> Outline:
+        return self.outline_for(self.saving_class, self.config)
+
+    def outline_for(self, model_class: Any, config: Any) -> Outline:
+        revision = self.code_revision or self.location.hub.get("revision")
+        model = empty_model(model_class, config, self.trust_remote_code, revision)
+        return Outline(model, self.key_mapping)
+
+    @functools.cached_property
+    def contents(self) -> Contents | None:
+        """If it is one of our own."""
+        if not (saved := saved_settings(self.config)):
+            return None
+        manifest = SparseConfig.from_dict(saved).manifest or {}
+        stored = open_shards(self.location.weight_files(), self.location.name)
+        return contents_of(self.config, manifest, stored)
+
+    def generation_config(self) -> Any:
+        """As `from_pretrained` finds it: older models have their settings in config.json."""
+        if path := self.location.file(GENERATION_CONFIG_NAME):
+            return GenerationConfig.from_pretrained(Path(path).parent)
+        if "model_type" in (self.location.read_json(CONFIG_NAME) or {}):
+            folder = Path(str(self.location.file(CONFIG_NAME))).parent
+            return GenerationConfig.from_pretrained(folder, CONFIG_NAME, _from_model_config=True)
+        return GenerationConfig.from_model_config(self.config)
+
+    @property
+    def unused(self) -> list[str]:
+        return sorted(filter(self.outline.is_unused, self.tensors))
+
+    @functools.cached_property
+    def tensors(self) -> Tensors:
+        """The dense model's, under the names that they have in the files."""
+        if self.foreign:
+            return foreign.dense_tensors(self.foreign, self.location, self.outline)
+        if self.contents:
+            tensors = native.dense_tensors(self.contents, self.outline)
+            self.outline.check_complete(tensors, self.location.name)
+            return tensors
+        return open_dense(self.location.weight_files(pickles=True))
+
+
+def open_checkpoint(name: str, kwargs: dict[str, Any], auto_class: Any = None) -> Checkpoint:
+    """Takes `config`, and arguments that change it such as `num_labels`, out of `kwargs`."""
+    location = Location(name, {key: kwargs[key] for key in HUB_ARGUMENTS if key in kwargs})
+    own, given = location.read_json(CONFIG_NAME) or {}, kwargs.pop("config", None)
+    if given is None and "model_type" not in own and foreign.recognise(location, own):
+        raise CheckpointError(
+            f"{name} does not say what model it holds: it has no model_type in a config.json. Pass "
+            "the dense model's config as config= (--base NAME on the command line)."
+        )
+    if given is None and not own and (subfolder := location.hub.get("subfolder")):
+        raise CheckpointError(
+            f"{name} has no config.json in the subfolder {subfolder!r}. Check it and the revision."
+        )
+    limits.check_limit(f"Layers in the config.json of {name}", _most_layers(own), limits.LAYERS)
+    if isinstance(saved := own.get("quantization_config"), dict) and "manifest" in saved:
+        SparseConfig.from_dict(saved)  # Some damage would trip Transformers first.
+    config = _config(location, given, kwargs)
+    kind = foreign.recognise(location, own, config.to_dict() if given is not None else {})
+    if kind:
+        foreign.forget_settings(config)
+    elif not saved_settings(config) and (part := next(compressed_parts(config), None)):
+        config.quantization_config = saved_settings(part[1])  # Or no quantizer might start.
+    options = {key: kwargs.get(key) for key in (*_FOR_REMOTE_CODE, "key_mapping")}
+    return Checkpoint(location, config, kind, auto_class=auto_class, **options)
+
+
+def _most_layers(config: dict[str, Any]) -> int:
+    """From the JSON, since building a config already takes time for each layer."""
+    most, parts = 0, [config]
+    while parts:
+        for key, value in parts.pop().items():
+            if isinstance(value, dict) and key != "quantization_config":
+                parts.append(value)
+            elif isinstance(value, int) and _LAYER_COUNT.fullmatch(key):
+                most = max(most, value)
+    return most
+
+
+def _config(location: Location, given: Any, kwargs: dict[str, Any]) -> Any:
+    if isinstance(given, transformers.PreTrainedConfig):
+        return copy.deepcopy(given)
+    access: dict[str, Any] = {key: kwargs[key] for key in _FOR_REMOTE_CODE if key in kwargs}
+    kept = {*HUB_ARGUMENTS, *access, *_NOT_FOR_THE_CONFIG}
+    offered = {key: kwargs.pop(key) for key in list(kwargs) if key not in kept}
+    access |= location.hub
+    if given is not None and str(given) != location.name:  # These describe the other repository.
+        access = {k: v for k, v in access.items() if k not in ("revision", "subfolder")}
+    config, unused = transformers.AutoConfig.from_pretrained(
+        given or location.folder, return_unused_kwargs=True, **access, **offered
+    )
+    kwargs.update({key: value for key, value in unused.items() if key in offered})
+    return config

@@ -1,0 +1,116 @@
+"""Tensor parallelism. Payloads cannot be cut, so each rank encodes its own slice."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from hf_sparse.checkpoint.payloads import Found
+from hf_sparse.errors import FormatError
+from hf_sparse.formats import AUTO, try_compress, upgrade
+from hf_sparse.hosts.transformers.load_compressed import planned_dtype
+from hf_sparse.hosts.transformers.ties import tie_payloads, tied_groups
+from hf_sparse.model.dense_reasons import note_dense
+from hf_sparse.model.selection import SHARDED, is_sharded
+from hf_sparse.nn.functional import FUSED
+from hf_sparse.nn.module import to_dense
+from hf_sparse.nn.slots import weight_slots
+
+
+def is_distributed(model: Any) -> bool:
+    settings = getattr(model.config, "distributed_config", None)
+    if settings is None or isinstance(settings, Mapping):  # That is only a saved record.
+        return False
+    for kind in ("fsdp", "pp"):
+        if (getattr(settings, f"{kind}_size", None) or 1) > 1:
+            raise NotImplementedError(
+                f"hf_sparse supports tensor parallelism, but not {kind}_size above 1. Use tp_size, "
+                "or a device_map."
+            )
+    return True
+
+
+def follow_class_changes(model: Any) -> None:
+    """Tensor parallelism wraps each module's forward method before its weight is compressed."""
+    for slot in weight_slots(model).values():
+        slot.module.forward = functools.partial(_current_forward, slot.module)
+
+
+def _current_forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    return type(module).forward(module, *args, **kwargs)
+
+
+class Reslicing:
+    """Loads a compressed checkpoint's weights once Transformers has sliced the empty model."""
+
+    def __init__(self, model: Any, found: Mapping[str, Found]) -> None:
+        self._found = found
+        # Transformers would take them to be missing, and fill them at random.
+        self._hook = model.register_state_dict_post_hook(functools.partial(_hide, set(found)))
+        for name in found:
+            module = model.get_submodule(name.rpartition(".")[0])
+            module._is_hf_initialized = getattr(module, "bias", None) is None
+
+    def finish(self, model: Any, matmul: str) -> None:
+        from torch.distributed.tensor import DTensor
+        from transformers.distributed.sharding_utils import DtensorShardOperation
+
+        self._hook.remove()
+        slots, groups = weight_slots(model), tied_groups(model)
+        done: set[str] = set()
+        device = next(t.device for t in (*model.parameters(), *model.buffers()) if not t.is_meta)
+        for name, found in self._found.items():
+            if name in done:
+                continue
+            group = groups.get(name, (name,))
+            done.update(group)
+            own = [slots[key] for key in group]
+            empty: Any = own[0].weight
+            dtype, stored = planned_dtype(model, name, empty.dtype), found.read()
+            if not stored.is_current and not any(map(is_sharded, own)):
+                stored = upgrade(stored)
+            stored = stored.to(device)
+            if any(map(is_sharded, own)):
+                whole = to_dense(stored.decompress(), stored.dtype, own[0].is_transposed)
+                piece: Any = DtensorShardOperation(empty).shard_tensor(whole)
+                del whole
+                sliced = None
+                if not any(slot.is_embedding for slot in own):
+                    sliced = _encode(piece.mT if own[0].is_transposed else piece, found, matmul)
+                if sliced is None:
+                    layout = {"shape": empty.shape, "stride": empty.stride()}
+                    local = piece.to(dtype, copy=True, memory_format=torch.contiguous_format)
+                    weight = DTensor.from_local(
+                        local, empty.device_mesh, empty.placements, **layout
+                    )
+                    _set_dense(own, nn.Parameter(weight))
+                    continue
+                stored = sliced
+            for slot in own:
+                slot.compress(stored, dtype, matmul)
+                stored = slot.stored
+        tie_payloads(model)
+        model.tie_weights()
+
+
+def _encode(matrix: torch.Tensor, found: Found, matmul: str) -> Any:
+    """In the format that it was saved in, if the slice fits that."""
+    if found.entry.scaling is None:
+        try:
+            return try_compress(matrix, found.entry.format)
+        except FormatError:
+            pass
+    return try_compress(matrix, AUTO, matmul == FUSED)
+
+
+def _set_dense(slots: list[Any], weight: nn.Parameter) -> None:
+    for slot in slots:
+        slot.module._parameters[slot.attribute] = weight
+        note_dense(slot, SHARDED)
+
+
+def _hide(names: set[str], model: Any, state_dict: dict[str, Any], prefix: str, _: Any) -> None:
+    for name in names:
+        del state_dict[prefix + name]

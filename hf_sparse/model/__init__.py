@@ -1,0 +1,1 @@
+"""Compressing, pruning, saving and describing any `nn.Module`."""

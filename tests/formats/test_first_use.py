@@ -1,0 +1,284 @@
+"""The check that a Triton kernel passes before it is trusted.
+
+Most tests put a dense stand-in in the kernels' place, since the interpreter takes seconds.
+"""
+
+import dataclasses
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from hf_sparse import BackendError, compress
+from hf_sparse.bits.views import Spec, as_bits
+from hf_sparse.formats import CURRENT, FORMATS, first_use, known_answers, ops
+from hf_sparse.formats.first_use import ensure_proven
+from hf_sparse.formats.torch_encoding import encode_in_torch
+from tests.support.models import run_python
+
+KERNELS = ("decode", "select", "multiply", "multiply_chosen")
+BF16, CPU, FIXED12 = torch.bfloat16, torch.device("cpu"), FORMATS["fixed12"]
+
+on_triton = pytest.mark.parametrize(
+    "backend", [pytest.param("triton", marks=pytest.mark.gpu)], indirect=True
+)
+
+
+@pytest.fixture(autouse=True)
+def _nothing_is_known(monkeypatch):
+    monkeypatch.delenv(first_use.VARIABLE, raising=False)
+    monkeypatch.setattr(first_use, "_proven", set())
+    monkeypatch.setattr(first_use, "_failures", {})
+
+
+@pytest.fixture
+def stand_in(monkeypatch):
+    """Records each kernel's calls, and passes its results through `spoil`."""
+    state = SimpleNamespace(calls=[], spoil=lambda out: None)
+    kernels = {
+        "decode": lambda p, *_: p[0].clone(),
+        "select": lambda p, format, version, shape, dtype, index: p[0].view(shape)[index],
+        "multiply": lambda p, format, x, bias, rows: (
+            x.double() @ p[0].double().T + (0 if bias is None else bias)
+        ).to(x.dtype),
+        "multiply_chosen": lambda p, format, x, chosen, shape: (
+            p[0].view(shape)[chosen].double() @ x.double()[..., None]
+        )[..., 0].to(x.dtype),
+    }
+
+    def recording(name):
+        def call(*args):
+            state.calls.append(name)
+            state.spoil(out := kernels[name](*args))
+            return out
+
+        return call
+
+    monkeypatch.setenv("HF_SPARSE_BACKEND", "triton")
+    monkeypatch.setattr(first_use, "encode_in_torch", lambda format, matrix: [matrix])
+    for name in kernels:
+        monkeypatch.setattr(ops, name, recording(name))
+    return state
+
+
+def flip_last_bit(out):
+    as_bits(out).view(-1)[-1] ^= 1
+
+
+def prove(kernel="decode"):
+    return ensure_proven(FIXED12, kernel, BF16, CPU)
+
+
+@on_triton
+@pytest.mark.parametrize("kernel", KERNELS)
+@pytest.mark.parametrize(
+    "format", [pytest.param(f, marks=[pytest.mark.compiled] * (f != "2:4")) for f in FORMATS]
+)
+def test_the_kernels_pass(format, kernel, device):
+    assert ensure_proven(FORMATS[format], kernel, BF16, device)
+    assert len(first_use._proven) == 1
+
+
+@on_triton
+@pytest.mark.compiled
+@pytest.mark.parametrize("format", ["2:4", "bitmask"])
+def test_the_kernels_pass_in_other_dtypes(format, device):
+    for dtype in (torch.float32, torch.float8_e4m3fn):
+        assert ensure_proven(FORMATS[format], "decode", dtype, device)
+    assert ensure_proven(FORMATS[format], "multiply", torch.float16, device)
+
+
+@on_triton
+def test_a_triton_kernel_that_is_broken_on_purpose_is_refused(device, monkeypatch):
+    format, decode = FORMATS["2:4"], FORMATS["2:4"].decode
+    monkeypatch.setattr(format, "decode", lambda *args: (decode(*args), flip_last_bit(args[1])))
+    packed = compress(torch.eye(8, dtype=BF16, device=device), "2:4")
+    with pytest.raises(BackendError, match=f"decode kernel of 2:4 .* on {device}.*self-test"):
+        packed.decompress()
+    monkeypatch.setenv(first_use.VARIABLE, "0")
+    assert packed.decompress()[0, 0] == 1
+
+
+@on_triton
+@pytest.mark.parametrize("kernel", ["decode", "multiply"])
+def test_a_reader_that_loses_its_place_between_tiles_is_refused(kernel, device, monkeypatch):
+    from hf_sparse.formats.bitmask import gpu
+    from tests.support.broken_reader import read_without_advancing
+
+    monkeypatch.setattr(gpu, "READER", dataclasses.replace(gpu.READER, read=read_without_advancing))
+    with pytest.raises(BackendError, match=f"{kernel} kernel of bitmask"):
+        ensure_proven(FORMATS["bitmask"], kernel, BF16, device)
+
+
+def test_on_amd_only_a_products_last_bit_is_forgiven(stand_in, monkeypatch):
+    monkeypatch.setattr(torch.version, "hip", "any")
+    stand_in.spoil = flip_last_bit
+    assert prove("multiply")
+    with pytest.raises(BackendError):
+        prove("decode")
+    stand_in.spoil = lambda out: out.mul_(1.03)
+    with pytest.raises(BackendError):
+        prove("multiply_chosen")
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_on_a_card_a_capture_puts_it_off():
+    card = torch.device("cuda")
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        is_proven = ensure_proven(FIXED12, "decode", BF16, torch.ones(1, device=card).device)
+    assert not is_proven and ensure_proven(FIXED12, "decode", BF16, card)
+
+
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_it_runs_once(kernel, stand_in):
+    assert prove(kernel) and prove(kernel)
+    assert stand_in.calls == [kernel] * 2
+
+
+@pytest.mark.parametrize("wrong_call", [1, 2], ids=["whole", "ragged"])
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_one_wrong_bit_is_refused_on_every_use(kernel, wrong_call, stand_in):
+    stand_in.spoil = lambda out: len(stand_in.calls) == wrong_call and flip_last_bit(out)
+    for _ in range(2):
+        with pytest.raises(BackendError, match=f"The {kernel} kernel of fixed12 .* cpu: 1 of"):
+            prove(kernel)
+    assert len(stand_in.calls) == wrong_call
+
+
+def test_an_exception_is_no_verdict(stand_in):
+    stand_in.spoil = lambda out: 1 / 0
+    with pytest.raises(ZeroDivisionError):
+        prove()
+    stand_in.spoil = lambda out: None
+    assert prove()
+
+
+@pytest.mark.parametrize("setting", [(first_use.VARIABLE, "0"), ("HF_SPARSE_BACKEND", "cpu")])
+def test_it_is_skipped_only_while_a_variable_says_so(setting, stand_in, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setenv(*setting)
+        assert prove() and not stand_in.calls
+    assert prove() and stand_in.calls
+
+
+def test_a_format_without_kernels_has_nothing_to_prove(stand_in):
+    assert ensure_proven(CURRENT["plain"], "decode", torch.int8, CPU) and not stand_in.calls
+
+
+def test_a_capture_puts_it_off(stand_in, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    assert not ensure_proven(FIXED12, "decode", BF16, torch.device("cuda", 0))
+    assert not stand_in.calls
+
+
+def _in_fake_mode(function, x):
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        function(x)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
+@pytest.mark.parametrize(
+    "trace",
+    [
+        lambda f, x: torch.compile(f, backend="eager", fullgraph=True)(x),
+        lambda f, x: torch.jit.trace(f, x, check_trace=False),
+        lambda f, x: make_fx(f)(x),
+        lambda f, x: torch.vmap(f)(x),
+        _in_fake_mode,
+    ],
+    ids=["compile", "jit", "make_fx", "vmap", "fake"],
+)
+def test_a_trace_puts_it_off(trace, stand_in):
+    answers = []
+
+    def function(x):
+        answers.append(prove())
+        return x + 1
+
+    trace(function, torch.ones(2))
+    assert (answers, stand_in.calls) == ([False], [])
+    assert prove()
+
+
+def test_its_own_calls_are_not_checked(stand_in):
+    answers = []
+    stand_in.spoil = lambda out: answers.append(prove())
+    assert prove() and answers == [False, False]
+
+
+def test_other_threads_wait_for_the_verdict(stand_in):
+    started, may_end = threading.Event(), threading.Event()
+    stand_in.spoil = lambda out: (started.set(), may_end.wait(10), flip_last_bit(out))
+    with ThreadPoolExecutor(2) as pool:
+        first = pool.submit(prove)
+        started.wait(10)
+        second = pool.submit(prove)
+        threading.Timer(0.05, may_end.set).start()
+    assert [type(call.exception()) for call in (first, second)] == [BackendError] * 2
+    assert len(stand_in.calls) == 1
+
+
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_it_ignores_and_keeps_torchs_settings(kernel, stand_in, monkeypatch):
+    def encode(format, matrix):
+        assert encode_in_torch(format, matrix)[0].is_cpu
+        return [matrix]
+
+    monkeypatch.setattr(first_use, "encode_in_torch", encode)
+    state = torch.get_rng_state()
+    torch.set_default_dtype(torch.float16)
+    try:
+        with torch.device("meta"), torch.inference_mode(), torch.autocast("cpu", torch.float16):
+            assert all(ensure_proven(own, kernel, BF16, CPU) for own in FORMATS.values())
+            assert torch.is_inference_mode_enabled() and torch.empty(1).is_meta
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+@pytest.mark.parametrize("format", FORMATS.values(), ids=FORMATS)
+def test_the_weights_fit_and_are_stored_as_compress_stores_them(format):
+    for dtype in format.dtypes[:4]:
+        for case in first_use.cases_for(format, "decode", dtype):
+            matrix = first_use.weights_for(format, "decode", dtype, case)
+            pairs = zip(encode_in_torch(format, matrix), format.encode(matrix), strict=True)
+            assert all(torch.equal(*pair) for pair in pairs)
+
+
+@pytest.mark.parametrize("kernel", KERNELS)
+@pytest.mark.parametrize("name", [name for name in FORMATS if name not in ("2:4", "bitmask")])
+def test_every_weight_has_escapes(name, kernel):
+    format = FORMATS[name]
+    for case in first_use.cases_for(format, kernel, BF16):
+        matrix = first_use.weights_for(format, kernel, BF16, case)
+        payloads = encode_in_torch(format, matrix)
+        sections = format.plan(Spec(BF16, tuple(matrix.shape)), payloads).views(payloads)
+        assert sections["escape_starts"][-1] >= 3
+
+
+@pytest.mark.parametrize("dtype", [BF16, torch.float16])
+@pytest.mark.parametrize("batch", [1, 4, 7])
+def test_a_known_product_is_exact_in_any_order(batch, dtype):
+    """Float32 holds every partial sum if the terms' magnitudes sum to under 2^24 of their unit."""
+    weight = known_answers.weights_to_multiply(FIXED12, dtype, (40, 1024), 0).double()
+    x = known_answers.inputs(batch, 1024, dtype, 0).double()
+    terms = (x[:, None] * weight).abs()
+    units = (2.0 ** (terms.log2().floor() - 7)).where(terms > 0, 1).amin(-1).clamp(max=1)
+    assert (terms.sum(-1) + 3 < 2**24 * units).all()
+    assert terms.sum(-1).max() < torch.finfo(dtype).max
+    assert batch == 1 or x.abs().sum(0).eq(1).all()
+
+
+@pytest.mark.slow
+def test_it_needs_no_numba():
+    script = (
+        "import sys, torch; from hf_sparse.formats import FORMATS, first_use as f\n"
+        "for own in FORMATS.values(): f.encode_in_torch(own, torch.eye(64).bfloat16())\n"
+        "print('numba' in sys.modules)"
+    )
+    assert run_python("-c", script).stdout.strip() == "False"
