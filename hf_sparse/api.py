@@ -1,11 +1,13 @@
-"""The public names. Importing them registers the quantization method with Transformers."""
+"""The public names, for type checkers. At run time `__init__.py` loads each on its first use."""
 
 from hf_sparse.bits import packbits, segment_packbits, unpackbits
+from hf_sparse.convert.load_file import load_file
 from hf_sparse.errors import BackendError, CheckpointError, FormatError, SparseWarning
 from hf_sparse.formats import CompressedTensor, compress
-from hf_sparse.hosts.transformers import quantizer as _quantizer  # noqa: F401 (registers itself)
 from hf_sparse.hosts.transformers.config import SparseConfig
 from hf_sparse.hosts.transformers.load import load
+from hf_sparse.model.compress import compress_model
+from hf_sparse.model.files import load_model, save_model
 from hf_sparse.model.prune import prune
 from hf_sparse.model.report import report
 from hf_sparse.nn.functional import linear
@@ -22,15 +24,19 @@ __all__ = [
     "SparseConfig",
     "SparseWarning",
     "compress",
+    "compress_model",
     "first_violation",
     "linear",
     "load",
+    "load_file",
+    "load_model",
     "make_mask",
     "packbits",
     "perplexity",
     "prune",
     "random_sparse",
     "report",
+    "save_model",
     "segment_packbits",
     "unpackbits",
 ]

@@ -9,6 +9,10 @@ def plain(text: str) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
+def one_line(text: str) -> str:
+    return plain(" ".join(text.split()))
+
+
 def table(rows: Sequence[Sequence[str]], alignment: str = "<") -> str:
     """`alignment` has "<" or ">" for the first columns. The rest go to the right."""
     rows = [[plain(cell) for cell in row] for row in rows]

@@ -7,24 +7,23 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from huggingface_hub import is_offline_mode, list_repo_files, snapshot_download
-from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
-from transformers.modeling_utils import load_state_dict
-from transformers.utils import (
-    CONFIG_NAME,
-    SAFE_WEIGHTS_INDEX_NAME,
-    SAFE_WEIGHTS_NAME,
-    WEIGHTS_INDEX_NAME,
-    WEIGHTS_NAME,
-    cached_file,
+from huggingface_hub import hf_hub_download, is_offline_mode, list_repo_files, snapshot_download
+from huggingface_hub.errors import (
+    EntryNotFoundError,
+    HfHubHTTPError,
+    HFValidationError,
+    LocalEntryNotFoundError,
 )
 
 from hf_sparse import limits
-from hf_sparse.checkpoint.tensors import Lazy, Tensors, open_tensors
+from hf_sparse.checkpoint.reader import SUFFIX, open_tensors
+from hf_sparse.checkpoint.tensors import Tensors
 from hf_sparse.errors import REMEDY, CheckpointError
-from hf_sparse.formats import Spec
 
-WEIGHTS_KEY = "transformers_weights"  # Under which a config may name its weights' file.
+CONFIG_NAME = "config.json"
+WEIGHTS_NAME, INDEX_NAME = "model.safetensors", "model.safetensors.index.json"
+PICKLE_NAMES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
+WEIGHTS_KEY = "transformers_weights"  # A config may name its weights' file under this key.
 HUB_ARGUMENTS = (
     "cache_dir",
     "force_download",
@@ -45,21 +44,27 @@ class Location:
 
     @property
     def is_one_file(self) -> bool:
-        return self.name.endswith(".safetensors") and Path(self.name).is_file()
+        return self.name.endswith(SUFFIX) and Path(self.name).is_file()
 
     @property
     def folder(self) -> str:
         return str(Path(self.name).parent) if self.is_one_file else self.name
 
     def inside(self, subfolder: str) -> "Location":
-        """Another folder of the same repository, counted from its top."""
+        """Another folder of the same repository. `subfolder` is counted from its top."""
         return dataclasses.replace(self, hub={**self.hub, "subfolder": subfolder})
 
     def file(self, name: str) -> str | None:
         """Its path, once downloaded, or None if there is no such file."""
-        return cached_file(
-            self.folder, name, _raise_exceptions_for_missing_entries=False, **self.hub
-        )
+        if Path(self.folder).is_dir():
+            path = Path(self.folder, self.hub.get("subfolder") or "", name)
+            return str(path) if path.is_file() else None
+        try:
+            return hf_hub_download(self.name, name, **self.hub)
+        except EntryNotFoundError:
+            return None
+        except HFValidationError as error:
+            raise OSError(f"{self.name} is neither a folder nor a model's name. {error}") from error
 
     def read_json(self, name: str) -> dict[str, Any] | None:
         if (path := self.file(name)) is None:
@@ -71,22 +76,27 @@ class Location:
             raise CheckpointError(f"{path} is not a JSON object ({error}). Restore it.") from error
 
     def file_names(self) -> list[str]:
-        """Those at its top. Offline, those that are in the cache."""
+        """The files at its top. Offline, these are the ones that are in the cache."""
         subfolder = PurePosixPath(self.hub.get("subfolder") or "")
         if self.is_one_file:
             return [Path(self.name).name]
         if Path(self.name).is_dir():
             return _names_in(Path(self.name, subfolder))
-        if not (is_offline_mode() or self.hub.get("local_files_only")):
-            try:
-                access = {key: self.hub.get(key) for key in ("revision", "token")}
-                paths = map(PurePosixPath, list_repo_files(self.name, **access))
-                return sorted(path.name for path in paths if path.parent == subfolder)
-            except Exception as error:  # No connection is another class in each HTTP library.
-                is_refusal = isinstance(error, HfHubHTTPError) and error.response.status_code < 500
-                if is_refusal:
-                    raise
-        return _names_in(self.cached_root() / subfolder)
+        if (paths := self.paths_on_hub()) is None:
+            return _names_in(self.cached_root() / subfolder)
+        return sorted(path.name for path in map(PurePosixPath, paths) if path.parent == subfolder)
+
+    def paths_on_hub(self) -> list[str] | None:
+        """Every file of the repository, or None if the Hub cannot or must not be asked."""
+        if is_offline_mode() or self.hub.get("local_files_only"):
+            return None
+        try:
+            access = {key: self.hub.get(key) for key in ("revision", "token")}
+            return list_repo_files(self.name, **access)
+        except Exception as error:  # No connection is another class in each HTTP library.
+            if isinstance(error, HfHubHTTPError) and error.response.status_code < 500:
+                raise
+        return None
 
     def cached_root(self) -> Path:
         """The cache's folder for this revision, however few of its files are there."""
@@ -105,8 +115,8 @@ class Location:
         """Paths of the files that `from_pretrained` reads."""
         if self.is_one_file:
             return [self.name]
-        names = [SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME]
-        names += [WEIGHTS_NAME, WEIGHTS_INDEX_NAME] * pickles
+        names = [WEIGHTS_NAME, INDEX_NAME]
+        names += PICKLE_NAMES * pickles
         if named := (self.read_json(CONFIG_NAME) or {}).get(WEIGHTS_KEY):
             self.existing(names := [str(named)])
         for name in names:
@@ -117,9 +127,7 @@ class Location:
                 return self.existing(sorted(places), places)
             if not name.endswith(".json") and (path := self.file(name)):
                 return [path]
-        raise CheckpointError(
-            f"{self.name} has no {SAFE_WEIGHTS_NAME}. Give a whole model's folder."
-        )
+        raise CheckpointError(f"{self.name} has no {WEIGHTS_NAME}. Give a whole model's folder.")
 
     def existing(self, names: Iterable[str], holding: Mapping[str, str] | None = None) -> list[str]:
         """`holding` names a tensor in each file."""
@@ -138,16 +146,8 @@ def _names_in(folder: Path) -> list[str]:
     return sorted(path.name for path in folder.glob("[!.]*") if path.is_file())
 
 
-def open_dense(files: list[str]) -> Tensors:
-    if files[0].endswith(".safetensors"):
-        return open_tensors(files)
-    # As from_pretrained reads them: mapped, and with torch's loader that takes only tensors.
-    state = {key: t for file in files for key, t in load_state_dict(file).items()}
-    return {key: Lazy(Spec(t.dtype, tuple(t.shape)), t.detach) for key, t in state.items()}
-
-
 def open_shards(files: list[str], source: str) -> Tensors:
-    """For one of our own checkpoints. Transformers joins an index's names to it unchecked."""
+    """Opens a compressed checkpoint, whose index Transformers has followed without a check."""
     if Path(source).is_dir():
         root = Path(os.path.abspath(source))  # noqa: PTH100
         for path in (Path(os.path.abspath(file)) for file in files):  # noqa: PTH100
@@ -156,18 +156,18 @@ def open_shards(files: list[str], source: str) -> Tensors:
                     f"The index of {source} names {path}, outside it. Restore it."
                 )
             if not path.is_file():
-                Location(str(path.parent)).weight_files()  # Raises, and names a tensor in it.
+                Location(str(path.parent)).weight_files()  # This raises, and names a tensor in it.
         _check_index(Path(files[0]))
     return open_tensors(files)
 
 
 def _check_index(first: Path) -> None:
-    folder, name = first.parent, SAFE_WEIGHTS_INDEX_NAME
+    folder, name = first.parent, INDEX_NAME
     if (index := Location(str(folder)).read_json(name)) is None:
         return
-    if first.name != SAFE_WEIGHTS_NAME and not isinstance(index.get("metadata"), dict):
+    if first.name != WEIGHTS_NAME and not isinstance(index.get("metadata"), dict):
         raise CheckpointError(f"{folder / name} has no metadata. Restore it.")
-    if first.name == SAFE_WEIGHTS_NAME and isinstance(index.get("weight_map"), dict):
+    if first.name == WEIGHTS_NAME and isinstance(index.get("weight_map"), dict):
         # Saving shards leaves an earlier single file, which Transformers would read instead.
         shards = set(map(str, index["weight_map"].values())) - {first.name}
         if shards and all((folder / shard).is_file() for shard in shards):

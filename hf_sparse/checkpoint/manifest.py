@@ -1,4 +1,4 @@
-"""The list of a checkpoint's layers in config.json, which its files are checked against."""
+"""The list of a checkpoint's weights, which its files are checked against."""
 
 import math
 from typing import Any, NamedTuple
@@ -18,7 +18,8 @@ from hf_sparse.formats import (
     Stored,
 )
 
-VERSION = 1
+# The versions say whose names and shapes the weights have: a saved model's, or the source files'.
+OF_A_MODEL, OF_FILES = 1, 2
 
 _KEYS = {"format", "version", "dtype", "shape", "scaling", "codes", "block", "zero_point"}
 
@@ -29,23 +30,25 @@ class Dense(NamedTuple):
     reason: str
 
 
-# Keyed by the weight's name in the checkpoint's files.
+# Its keys are the weights' names in the checkpoint's files.
 Manifest = dict[str, Stored | Dense]
 
 
-def manifest_to_json(manifest: Manifest) -> dict[str, Any]:
+def manifest_to_json(manifest: Manifest, version: int = OF_A_MODEL) -> dict[str, Any]:
     weights = {name: entry_to_json(entry) for name, entry in manifest.items()}
-    return {"version": VERSION, "weights": weights}
+    return {"version": version, "weights": weights}
 
 
-def manifest_from_json(saved: Any) -> Manifest:
+def manifest_from_json(saved: Any, file: str = "config.json") -> Manifest:
     try:
-        _check_version("The manifest", saved["version"], [VERSION])
-        limits.check_limit("Weights in config.json", len(saved["weights"]), limits.TENSORS)
-        return {name: _entry_from_json(name, entry) for name, entry in saved["weights"].items()}
+        _check_version(f"The manifest in {file}", saved["version"], [OF_A_MODEL, OF_FILES])
+        limits.check_limit(f"Weights in {file}", len(saved["weights"]), limits.TENSORS)
+        return {
+            name: _entry_from_json(name, entry, file) for name, entry in saved["weights"].items()
+        }
     except (AttributeError, KeyError, TypeError) as error:
         raise CheckpointError(
-            f"The hf_sparse manifest in config.json is damaged ({error!r}). "
+            f"The hf_sparse manifest in {file} is damaged ({error!r}). "
             "Restore the file, or compress the original model again."
         ) from error
 
@@ -66,19 +69,19 @@ def entry_to_json(entry: Stored | Dense) -> dict[str, Any]:
     return saved
 
 
-def _entry_from_json(name: str, saved: Any) -> Stored | Dense:
+def _entry_from_json(name: str, saved: Any, file: str) -> Stored | Dense:
     format = saved["format"]
     if format == DENSE:
         return Dense(str(saved["reason"]))
     if not (versions := sorted(version for own, version in LAYOUTS if own == format)):
         raise CheckpointError(
-            f"{name} has the unknown format {format!r} in config.json. Upgrade hf_sparse."
+            f"{name} has the unknown format {format!r} in {file}. Upgrade hf_sparse."
         )
     version = saved["version"]
-    _check_version(f"The {format} layout of {name}", version, versions)
+    _check_version(f"The {format} layout of {name} in {file}", version, versions)
     if unknown := sorted({*saved, *saved.get("scaling", ())} - _KEYS):
         raise CheckpointError(
-            f"{name} has the unknown key {unknown[0]!r} in config.json. Upgrade hf_sparse, or "
+            f"{name} has the unknown key {unknown[0]!r} in {file}. Upgrade hf_sparse, or "
             "restore the file."
         )
     dtype, shape = getattr(torch, saved["dtype"]), tuple(saved["shape"])
@@ -87,7 +90,7 @@ def _entry_from_json(name: str, saved: Any) -> Stored | Dense:
     if min(shape) < 0:
         raise TypeError(f"{name} has a negative size")
     weights = math.prod(max(1, size) for size in shape)
-    limits.check_limit(f"Weights in {name} of config.json", weights, limits.WEIGHTS_IN_A_TENSOR)
+    limits.check_limit(f"Weights in {name} of {file}", weights, limits.WEIGHTS_IN_A_TENSOR)
     if "scaling" not in saved:
         return Stored(format, Spec(dtype, shape), None, version)
     codes, block = getattr(torch, saved["scaling"]["codes"]), tuple(saved["scaling"]["block"])
@@ -103,6 +106,6 @@ def _entry_from_json(name: str, saved: Any) -> Stored | Dense:
 def _check_version(subject: str, found: Any, known: list[int]) -> None:
     if type(found) is not int or found not in known:
         raise CheckpointError(
-            f"{subject} in config.json has version {found!r}, and this hf_sparse "
+            f"{subject} has version {found!r}, and this hf_sparse "
             f"reads version {' or '.join(map(str, known))}. Upgrade hf_sparse."
         )

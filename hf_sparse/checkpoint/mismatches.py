@@ -1,4 +1,4 @@
-"""Files that disagree with their config."""
+"""The errors for files that disagree with their model's config."""
 
 import torch
 

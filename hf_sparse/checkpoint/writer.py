@@ -1,63 +1,56 @@
-"""Writes safetensors files that are larger than memory."""
+"""Writes a safetensors file tensor by tensor, when their sizes are not known beforehand."""
 
 import json
-import os
-import tempfile
 from collections.abc import Iterable, Mapping
-from pathlib import Path
+from typing import Any, BinaryIO
 
 import torch
-from safetensors.torch import save_file
-from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
-from hf_sparse.kernels.on_cpu.heap import note_temporary
+from hf_sparse.checkpoint.header import LENGTH_BYTES, entry_for, header_text, with_length
+from hf_sparse.checkpoint.tensors import Lazy, bytes_of
 
-_LEAST_SPILLED_BYTES = 1 << 16  # A process can map only so many files.
-
-
-def spill(tensor: torch.Tensor, folder: Path) -> torch.Tensor:
-    """The same values in a nameless file there, whose pages the system can drop at will."""
-    tensor = tensor.detach().contiguous()
-    if tensor.nbytes < _LEAST_SPILLED_BYTES or os.name != "posix":
-        return tensor.clone()
-    with tempfile.NamedTemporaryFile(dir=folder, prefix=".spilled-") as file:
-        file.write(tensor.view(-1).view(torch.uint8).numpy().data)
-        file.flush()
-        mapped = torch.from_file(file.name, False, tensor.numel(), dtype=tensor.dtype)
-    note_temporary(tensor.nbytes)
-    return mapped.view(tensor.shape)
+_WIDEST_ITEM = 8
 
 
-def write_file(tensors: Mapping[str, torch.Tensor], path: Path) -> None:
-    save_file({name: t.contiguous() for name, t in tensors.items()}, path, {"format": "pt"})
+def room_for(names: Iterable[str], most_bytes: int) -> int:
+    """The header's bytes for these payloads, each of at most two axes, in a file of that size."""
+    widest = {"dtype": "I64", "shape": [most_bytes, 100], "data_offsets": [most_bytes] * 2}
+    return len(json.dumps(dict.fromkeys(names, widest), ensure_ascii=False).encode())
 
 
-def write_shards(groups: Iterable[Mapping[str, torch.Tensor]], folder: Path, size: int) -> None:
-    """Keeps each group in one file, and only one group in memory."""
-    shards: list[dict[str, int]] = []
-    held: dict[str, torch.Tensor] = {}
-    held_bytes = 0
+class Writer:
+    """The header comes first in a file but is known last, so it is written into reserved room.
 
-    def flush() -> None:
-        write_file(held, folder / f"{len(shards)}.part")
-        shards.append({name: tensor.nbytes for name, tensor in held.items()})
-        held.clear()
+    The format allows spaces after it. That spares a second copy of the data, in memory or on disk.
+    """
 
-    for group in groups:
-        nbytes = sum(tensor.nbytes for tensor in group.values())
-        if held and held_bytes + nbytes > size:
-            flush()
-            held_bytes = 0
-        held |= {name: spill(tensor, folder) for name, tensor in group.items()}
-        held_bytes += nbytes
-        del group  # Before the next is made.
-    flush()
+    def __init__(self, file: BinaryIO, room: int, metadata: Mapping[str, str] | None) -> None:
+        self._file, self._room, self._metadata = file, room + -room % _WIDEST_ITEM, metadata
+        self._entries: dict[str, Any] = {}
+        self._waiting: dict[str, Lazy] = {}
+        self.nbytes = 0
+        file.seek(LENGTH_BYTES + self._room)
 
-    names = [f"model-{i + 1:05}-of-{len(shards):05}.safetensors" for i in range(len(shards))]
-    for i, name in enumerate(names if len(shards) > 1 else [SAFE_WEIGHTS_NAME]):
-        (folder / f"{i}.part").rename(folder / name)
-    if len(shards) > 1:
-        places = {key: name for name, shard in zip(names, shards, strict=True) for key in shard}
-        total = sum(sum(shard.values()) for shard in shards)
-        index = {"metadata": {"total_size": total}, "weight_map": places}
-        (folder / SAFE_WEIGHTS_INDEX_NAME).write_text(json.dumps(index, indent=2))
+    def add(self, name: str, lazy: Lazy, tensor: torch.Tensor | None = None) -> None:
+        """`tensor` is the value of `lazy`, if the caller has read it already."""
+        if lazy.spec.nbytes % _WIDEST_ITEM:
+            # The format allows no gaps, so this tensor would misalign all that come after it.
+            self._waiting[name] = lazy
+        else:
+            self._write(name, lazy, lazy.read() if tensor is None else tensor)
+
+    def finish(self) -> list[str]:
+        """Completes the file, and returns the names of its tensors."""
+        waiting = sorted(self._waiting.items(), key=lambda item: -item[1].spec.dtype.itemsize)
+        for name, lazy in waiting:
+            self._write(name, lazy, lazy.read())
+        header = header_text(self._entries, self._metadata)
+        if len(header) > self._room:
+            raise RuntimeError("A header outgrew the room that was kept for it. Please report it.")
+        self._file.seek(0)
+        self._file.write(with_length(header.ljust(self._room)))
+        return list(self._entries)
+
+    def _write(self, name: str, lazy: Lazy, tensor: torch.Tensor) -> None:
+        self._entries[name] = entry_for(name, lazy, self.nbytes)
+        self.nbytes += self._file.write(bytes_of(tensor))

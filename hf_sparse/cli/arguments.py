@@ -7,16 +7,21 @@ from typing import Any, NoReturn
 
 from hf_sparse import __version__
 from hf_sparse.cli import values
+from hf_sparse.format_names import AUTO, FORMAT_NAMES
 
 _SOURCE_HELP = "a model's folder, or its name on the Hugging Face Hub"
-_FORMAT_HELP = "auto (the default), huffman, fixed12, bitmask, 2:4, bitmask+huffman or 2:4+huffman"
+_FORMAT_HELP = f"{AUTO} (the default), {', '.join(FORMAT_NAMES)}"
 _METHOD_HELP = "from fastest to best: magnitude, wanda, sparsegpt or refine"
 _BASE_HELP = "the dense model, for a DFloat11 checkpoint that lacks its config"
 _PROJECT_HELP = " or ".join(values.PROJECTS)
 _TEXT_HELP = "a text or JSON Lines file"
 _LENGTH_HELP = "tokens in a window; default: 512, or the model's most"
+_FILES_HELP = "a model's folder, its name on the Hugging Face Hub, or one .safetensors file"
+_SHARD_HELP = "such as 5GB; default: keep SRC's files, and use 5GB where it has none to keep"
 _REVISION_HELP = "SRC's branch, tag or commit on the Hub"
 _DEVICE_HELP = "default: cuda if there is one, else cpu"
+
+_TAKE_FILES = ("compress", "decompress", "inspect", "verify")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -74,6 +79,7 @@ def _add_prune_arguments(prune: argparse.ArgumentParser) -> None:
     add("--samples", type=_positive, metavar="N", help="windows to calibrate on; default: 32")
     add("--length", type=_positive, metavar="N", help=_LENGTH_HELP)
     add("--device", help=f"where each block is worked on in turn; {_DEVICE_HELP}")
+    prune.set_defaults(flags={"prune": "sparsity"})
     _add_recipe_arguments(prune, "prune")
     _add_hub_arguments(prune)
 
@@ -169,6 +175,7 @@ def _add_serve_command(commands: Any) -> None:
 def parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="hf-sparse", description="Run models from compressed weights.")
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
+    parser.set_defaults(flags={})  # A command may have its own flag for a setting that errors name.
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def add(name: str, summary: str, writes: bool = False) -> argparse.ArgumentParser:
@@ -180,12 +187,17 @@ def parser() -> argparse.ArgumentParser:
         )
         command.set_defaults(module=name, function=name)
         command.add_argument(
-            "source", metavar="SRC", help=_SOURCE_HELP, nargs="?" if name == "bench" else None
+            "source",
+            metavar="SRC",
+            help=_FILES_HELP if name in _TAKE_FILES else _SOURCE_HELP,
+            nargs="?" if name == "bench" else None,
         )
         if writes:
-            command.add_argument("destination", metavar="DST", help="the folder to write")
+            command.add_argument(
+                "destination", metavar="DST", help="the folder, or the one file, to write"
+            )
             command.add_argument("--force", action="store_true", help="replace a model in DST")
-            command.add_argument("--max-shard-size", default="5GB", help="default: %(default)s")
+            command.add_argument("--max-shard-size", metavar="SIZE", help=_SHARD_HELP)
         command.add_argument("--revision", help=_REVISION_HELP)
         command.add_argument("--subfolder", help="the folder in SRC that holds the model")
         command.add_argument("--base", metavar="MODEL", help=_BASE_HELP)
@@ -204,7 +216,7 @@ def parser() -> argparse.ArgumentParser:
     _add_prune_arguments(add("prune", "write a pruned, lossy copy of a model", writes=True))
     _add_eval_arguments(add("eval", "measure a language model's perplexity"))
 
-    add("decompress", "write a plain dense copy of a compressed model", writes=True)
+    add("decompress", "write the dense files that a compressed model was made from", writes=True)
     export = add("export", "write a model in another project's format", writes=True)
     export.add_argument("--to", type=_checked(values.project), required=True, help=_PROJECT_HELP)
     export.add_argument("--dtype", type=_dtype, help="cast the weights first, which may round")
@@ -217,7 +229,7 @@ def parser() -> argparse.ArgumentParser:
         "--plot", type=_checked(values.image), metavar="FILE",
         help="draw bits and sparsity by layer, as .png, .svg or .pdf; counts zeros too",
     )  # fmt: skip
-    verify = add("verify", "check a compressed model")
+    verify = add("verify", "check a compressed model against its recorded hashes")
     verify.add_argument("--against", metavar="DENSE", help="compare every bit with this model")
     verify.add_argument("--dtype", type=_dtype, help="cast DENSE first, as compress did")
 

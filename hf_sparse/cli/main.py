@@ -4,20 +4,27 @@ import importlib
 import os
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import hf_sparse
 from hf_sparse.cli.arguments import parse
-from hf_sparse.text import plain
-
-
-def _one_line(text: object) -> str:
-    return plain(" ".join(str(text).split()))
+from hf_sparse.errors import Argument, FormatError, SparseWarning
+from hf_sparse.text import one_line
 
 
 def _show_warning(message: Warning | str, *details: Any, **more: Any) -> None:
-    print(f"hf-sparse: warning: {_one_line(message).removeprefix('hf_sparse: ')}", file=sys.stderr)
+    text = message.text if isinstance(message, SparseWarning) else str(message)
+    print(f"hf-sparse: warning: {one_line(text)}", file=sys.stderr)
+
+
+def _describe(error: Exception, flags: Mapping[str, str]) -> str:
+    """A remedy that names a Python argument is given with the command's flag for that."""
+    parts = error.parts if isinstance(error, FormatError) else [str(error) or repr(error)]
+    spelled = (
+        f"--{flags.get(part.name, part.name)} {part.value}" if isinstance(part, Argument) else part
+        for part in parts
+    )
+    return one_line("".join(spelled))
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -25,8 +32,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
-            if args.module != "onnx":
-                hf_sparse._load_api()
             module = importlib.import_module(f"hf_sparse.cli.commands.{args.module}")
             status = getattr(module, args.function)(args)
             sys.stdout.flush()
@@ -39,6 +44,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     except Exception as error:
         if args.traceback:
             raise
-        print(f"hf-sparse: error: {_one_line(error) or repr(error)}", file=sys.stderr)
+        print(f"hf-sparse: error: {_describe(error, args.flags)}", file=sys.stderr)
         return 1
     return status or 0

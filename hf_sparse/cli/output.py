@@ -3,29 +3,40 @@
 import json
 import sys
 from argparse import Namespace
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from hf_sparse.convert.inspect import survey
-from hf_sparse.convert.source import Source
+from hf_sparse.convert.result import Result
 from hf_sparse.hub.repository import publish
-from hf_sparse.text import readable_size
+from hf_sparse.text import one_line, readable_size
 
 
-def announce(args: Namespace, repo_id: str | None = None, **more_json: Any) -> None:
-    """Says what the destination holds, and uploads it."""
-    sizes = survey(Source(args.destination, args.trust_remote_code).checkpoint)
+def announce(
+    args: Namespace, result: Result, if_exact: str, repo_id: str | None = None, **more_json: Any
+) -> None:
+    """Says what the destination holds, and uploads it. `if_exact` is said if no byte changed."""
+    print_notes(result.notes)
     if not args.json:
-        told = (
-            sizes.summary() if sizes.compressed_layers else f"Dense, {readable_size(sizes.nbytes)}."
-        )
-        print(f"Wrote {args.destination}. {told}", flush=True)
+        sizes = result.sizes
+        dense = f"Dense, {readable_size(sizes.nbytes)}."
+        told = sizes.summary() if sizes.compressed_layers else dense
+        print(f"Wrote {args.destination}. {told}", *[if_exact] * result.is_exact, flush=True)
     if repo_id:
         more_json["url"] = publish(Path(args.destination), repo_id)
     if args.json:
-        print(json.dumps(sizes.to_dict() | more_json, indent=2))
+        print(json.dumps(result.to_dict() | more_json, indent=2))
     elif repo_id:
         print(f"Uploaded it to {more_json['url']}")
+
+
+def files_in_words(count: int) -> str:
+    return "the file" if count == 1 else f"all {count} files"
+
+
+def print_notes(notes: Iterable[str]) -> None:
+    for note in notes:
+        print(f"hf-sparse: note: {one_line(note)}", file=sys.stderr)
 
 
 def warn_of_loss(args: Namespace) -> None:

@@ -4,8 +4,13 @@ Whatever needs torch is imported on use, so that `--help` answers at once.
 """
 
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+from hf_sparse.format_names import AUTO, FORMAT_NAMES
 from hf_sparse.text import one_of
+
+if TYPE_CHECKING:
+    import torch
 
 PROJECTS = ("compressed-tensors", "dfloat11")
 DTYPES = ("bfloat16", "float16", "float32")
@@ -13,13 +18,11 @@ _SWITCHES = {"true": True, "false": False, "yes": True, "no": False, "on": True,
 
 
 def format_name(text: str) -> str:
-    return stored_format(text, "auto")
+    return stored_format(text, AUTO)
 
 
 def stored_format(text: str, *others: str) -> str:
-    from hf_sparse.formats import FORMATS
-
-    return one_of(text.replace(" ", ""), (*others, *FORMATS), "format")
+    return one_of(text.replace(" ", ""), (*others, *FORMAT_NAMES), "format")
 
 
 def method(text: str) -> str:
@@ -34,6 +37,12 @@ def project(text: str) -> str:
 
 def dtype(text: str) -> str:
     return one_of(text, DTYPES, "dtype")
+
+
+def torch_dtype(name: str | None) -> "torch.dtype | None":
+    import torch
+
+    return getattr(torch, name) if name else None
 
 
 def switch(text: str) -> bool:

@@ -1,8 +1,7 @@
-"""The files that go with a model's weights."""
+"""The files that go with a model's weights, for a result that is not a copy of its whole folder."""
 
 import functools
 import glob
-import shutil
 from collections.abc import Collection
 from fnmatch import fnmatch
 from pathlib import Path
@@ -10,16 +9,16 @@ from pathlib import Path
 from huggingface_hub import is_offline_mode, snapshot_download
 
 from hf_sparse.checkpoint.location import Location
+from hf_sparse.checkpoint.names import LISTING_NAME
 from hf_sparse.errors import warn
-from hf_sparse.hub.card import read_card, without_section
-from hf_sparse.hub.origin import CARD_NAME, LICENCE_FILES, PREPROCESSOR_FILES, matching
+from hf_sparse.hub.origin import CARD_NAME, LICENCE_FILES, PREPROCESSOR_FILES, names_like
 
-# Weights in any framework's format, and their indices. Every other file describes the model.
+# These are weights in any framework's format, or their indices. Other files describe the model.
 _WEIGHT_FILES = [
     *("*.safetensors", "*.index.json", "*.bin", "*.pt", "*.pth", "*.ckpt", "*.pkl"),
     *("*.h5", "*.msgpack", "*.ot", "*.tflite", "*.gguf", "*.onnx*"),
 ]
-# The same weights in another format, and what is made from other files.
+# These are the same weights in another format, or are made from other files.
 _NO_LOSS = [
     "pytorch_model*",
     "tf_model*",
@@ -27,6 +26,7 @@ _NO_LOSS = [
     "rust_model*",
     "*.index.json",
     "__pycache__",
+    LISTING_NAME,
 ]
 _CHAT_TEMPLATES = "additional_chat_templates/*"
 # The numbered folders are the later stages of a sentence-transformers model.
@@ -34,16 +34,16 @@ _SUBFOLDER_FILES = [_CHAT_TEMPLATES, "[0-9]_*/*"]
 
 
 def companions_of(source: Location) -> dict[str, Path]:
-    """By their paths in the model: the tokenizer, chat templates, the licence."""
+    """The tokenizer, the chat templates, the licence and the like, by their paths in the model."""
     subfolder = source.hub.get("subfolder", "")
     root = _download_companions(source, subfolder)
     files = _companions_in(root / subfolder)
     if subfolder:  # The top's other files may describe another model.
         shared = [CARD_NAME, *LICENCE_FILES]
-        if not matching(list(files), PREPROCESSOR_FILES):
+        if not names_like(list(files), PREPROCESSOR_FILES):
             shared += [*PREPROCESSOR_FILES, _CHAT_TEMPLATES]
         top = _companions_in(root)
-        files = {name: top[name] for name in matching(list(top), shared)} | files
+        files = {name: top[name] for name in names_like(list(top), shared)} | files
     return files
 
 
@@ -65,20 +65,11 @@ def _download_companions(source: Location, subfolder: str) -> Path:
 
 
 def _companions_in(folder: Path) -> dict[str, Path]:
-    files = [file for file in folder.glob("*") if not is_weights(file)]
+    files = [
+        file for file in folder.glob("*") if not is_weights(file) and file.name != LISTING_NAME
+    ]
     files += [file for pattern in _SUBFOLDER_FILES for file in folder.glob(pattern)]
     return {file.relative_to(folder).as_posix(): file for file in files if file.is_file()}
-
-
-def copy_companions(companions: dict[str, Path], folder: Path) -> None:
-    """Files that `folder` already has are kept."""
-    for name, file in companions.items():
-        if not (copy := folder / name).exists():
-            copy.parent.mkdir(exist_ok=True)
-            shutil.copyfile(file, copy)
-    card = read_card(folder / CARD_NAME)
-    if (plain := without_section(card)) != card:  # It described the source's formats.
-        (folder / CARD_NAME).write_text(plain, "utf-8")
 
 
 def left_behind(folder: Path, taken: Collection[str]) -> list[str]:
@@ -86,7 +77,7 @@ def left_behind(folder: Path, taken: Collection[str]) -> list[str]:
     tops = {name.partition("/")[0] for name in taken}
     entries = (path for path in sorted(folder.glob("[!.]*")) if path.name not in tops)
     return [
-        path.name + "/" * path.is_dir() for path in entries if not matching([path.name], _NO_LOSS)
+        path.name + "/" * path.is_dir() for path in entries if not names_like([path.name], _NO_LOSS)
     ]
 
 

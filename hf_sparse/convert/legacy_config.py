@@ -9,7 +9,7 @@ _NEOX_NAMES = {"rope_theta": "rotary_emb_base", "partial_rotary_factor": "rotary
 
 
 def with_legacy_keys(config: dict[str, Any]) -> dict[str, Any]:
-    """The same settings under their old names too, in each nested config as well."""
+    """Adds the same settings under their old names, in each nested config as well."""
     config = {
         key: with_legacy_keys(value) if isinstance(value, dict) and "model_type" in value else value
         for key, value in config.items()

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import torch
 
 from hf_sparse.bits.views import Spec, dtype_name
-from hf_sparse.errors import CheckpointError, FormatError
+from hf_sparse.errors import Argument, CheckpointError, FormatError
 from hf_sparse.kernels.runs import Runs
 
 
@@ -24,8 +24,9 @@ class Layout(ABC):
         if matrix.dtype not in self.dtypes:
             held = ", ".join(map(dtype_name, self.dtypes))
             raise FormatError(
-                f"{self.name} holds {held}, not {dtype_name(matrix.dtype)}. Load the model with "
-                "dtype=torch.bfloat16, which rounds the weights, or choose another format."
+                f"{self.name} holds {held}, not {dtype_name(matrix.dtype)}. Load the model with ",
+                Argument("dtype", "bfloat16"),
+                ", which rounds the weights, or choose another format.",
             )
 
     def check_stored(self, matrix: Spec, stored: Mapping[str, Spec]) -> None:

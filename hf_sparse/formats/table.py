@@ -1,5 +1,6 @@
-"""The formats, by name. On a tie in size, "auto" takes the earlier one."""
+"""The registry of formats by name, and of layouts by name and version."""
 
+from hf_sparse.format_names import AUTO, FORMAT_NAMES
 from hf_sparse.formats.base import Format
 from hf_sparse.formats.bitmask.layout import Bitmask
 from hf_sparse.formats.fixed12.layout import Fixed12
@@ -11,17 +12,18 @@ from hf_sparse.formats.stacked.layout import Stacked
 from hf_sparse.formats.two_four.layout import TwoFour
 from hf_sparse.formats.version1.layouts import version1_layouts
 
-AUTO = "auto"
 DENSE = "dense"
 
-FORMATS: dict[str, Format] = {
-    "2:4": TwoFour(),
-    "bitmask": Bitmask(),
-    "huffman": Huffman(),
-    "fixed12": Fixed12(),
-    "2:4+huffman": Stacked(TwoFour(), Huffman()),
-    "bitmask+huffman": Stacked(Bitmask(), Huffman()),
-}
+_WRITTEN = (
+    TwoFour(),
+    Bitmask(),
+    Huffman(),
+    Fixed12(),
+    Stacked(TwoFour(), Huffman()),
+    Stacked(Bitmask(), Huffman()),
+)
+_BY_NAME = {format.name: format for format in _WRITTEN}
+FORMATS: dict[str, Format] = {name: _BY_NAME[name] for name in FORMAT_NAMES}
 
 # What is written today. "plain" cannot be asked for.
 PLAIN = "plain"

@@ -9,15 +9,15 @@ from typing import Any
 import yaml
 from huggingface_hub import ModelCard, ModelCardData
 from huggingface_hub.repocard import REGEX_YAML_BLOCK
-from transformers.utils import CONFIG_NAME
 
 from hf_sparse.bits.views import dtype_name
-from hf_sparse.checkpoint.checksums import TABLE
-from hf_sparse.checkpoint.tensors import open_tensors
+from hf_sparse.checkpoint.location import CONFIG_NAME, Location
+from hf_sparse.checkpoint.names import is_bookkeeping
+from hf_sparse.checkpoint.payloads import find_payloads
+from hf_sparse.checkpoint.reader import open_tensors
 from hf_sparse.errors import warn
 from hf_sparse.formats import DENSE, Stored
-from hf_sparse.hosts.transformers.config import QUANT_METHOD, SparseConfig
-from hf_sparse.nn.module import payload_name
+from hf_sparse.model.settings import CONFIG_KEY, Settings, ours_among
 from hf_sparse.text import readable_size
 
 TAG = "hf_sparse"
@@ -31,21 +31,23 @@ _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
 
 def is_compressed(folder: Path) -> bool:
-    saved = _config(folder).get("quantization_config") or {}
-    return saved.get("quant_method") == QUANT_METHOD
+    return ours_among(_config(folder).get(CONFIG_KEY)) is not None
+
+
+def has_section(card: bytes) -> bool:
+    return _START.encode() in card
 
 
 def build_card(
     folder: Path,
-    weights: list[Path],
     repo_id: str,
     revision: str | None,
     own_card: str,
     base_card: str,
 ) -> str:
-    """`own_card` is the repository's so far. What people wrote there beats the base model's."""
+    """`own_card` is the one that the repository has. Its text beats the base model's."""
     config = _config(folder)
-    settings = SparseConfig.from_dict(config["quantization_config"])
+    settings = Settings.from_saved(config[CONFIG_KEY])
     base = settings.base_model
     (own, own_text), (inherited, base_text) = _split(own_card), _split(without_section(base_card))
     inherited = {k: v for k, v in inherited.items() if k not in _ONLY_TRUE_OF_THE_BASE}
@@ -56,12 +58,14 @@ def build_card(
     metadata["tags"] = list(dict.fromkeys([*_tags(inherited), *_tags(own), TAG]))
     if base and _HUB_NAME.fullmatch(base) and base != repo_id:
         metadata |= {"base_model": base, "base_model_relation": "quantized"}
-    elif _START in own_text and f"of {_mention(base)}," not in own_text:  # The last upload's.
+    elif (
+        _START in own_text and f"of {_mention(base)}," not in own_text
+    ):  # An earlier upload set it.
         metadata = {key: value for key, value in metadata.items() if key not in _LINEAGE}
 
     arguments = json.dumps(repo_id) + (f", revision={json.dumps(revision)}" if revision else "")
     arguments += ", trust_remote_code=True" if config.get("auto_map") else ""
-    section = _section(settings, weights, repo_id, arguments)
+    section = _section(settings, Location(str(folder)).weight_files(), repo_id, arguments)
     before, start, rest = own_text.partition(_START)
     if start and _END in rest:
         return _join(metadata, before + section + rest.partition(_END)[2])
@@ -73,7 +77,7 @@ def build_card(
 
 
 def without_section(card: str) -> str:
-    """The card for a copy that hf_sparse does not hold."""
+    """The same card for a copy of the model that hf_sparse does not hold."""
     if _START not in card:
         return card
     metadata, text = _split(card)
@@ -87,7 +91,7 @@ def read_card(path: Path | str | None) -> str:
     return Path(str(path)).read_text("utf-8-sig", errors="replace") if is_there else ""
 
 
-def _section(settings: SparseConfig, weights: list[Path], repo_id: str, arguments: str) -> str:
+def _section(settings: Settings, weights: list[str], repo_id: str, arguments: str) -> str:
     manifest = settings.manifest or {}
     stored = {name: entry for name, entry in manifest.items() if isinstance(entry, Stored)}
     kinds = Counter((entry.format, dtype_name(entry.matrix.dtype)) for entry in stored.values())
@@ -136,15 +140,13 @@ def _mention(base: str | None) -> str:
     return "`" + re.sub(r"[^\w .+-]", "_", base) + "`"
 
 
-def _sizes(stored: dict[str, Stored], weights: list[Path]) -> tuple[int, int]:
-    """Bytes of tensors in the files, and what the same tensors would take dense."""
-    tensors = open_tensors(map(str, weights))
-    specs = {name: lazy.spec for name, lazy in tensors.items() if name != TABLE}
-    nbytes = dense = sum(spec.nbytes for spec in specs.values())
-    for name, entry in stored.items():
-        keys = [payload_name(name, part) for part in entry.parts]
-        if payloads := [specs[key] for key in keys if key in specs]:  # Tied ones are there once.
-            dense += entry.matrix.nbytes - sum(spec.nbytes for spec in payloads)
+def _sizes(stored: dict[str, Stored], weights: list[str]) -> tuple[int, int]:
+    """The bytes of the tensors in the files, and what the same tensors would take dense."""
+    tensors = {key: lazy for key, lazy in open_tensors(weights).items() if not is_bookkeeping(key)}
+    nbytes = dense = sum(lazy.spec.nbytes for lazy in tensors.values())
+    for found in find_payloads(tensors, dict(stored)).values():
+        if found.parts:  # Tied weights are there once.
+            dense += found.entry.matrix.nbytes - sum(t.spec.nbytes for t in found.parts.values())
     return nbytes, dense
 
 
@@ -154,7 +156,7 @@ def _config(folder: Path) -> dict[str, Any]:
 
 
 def _is_blank(text: str) -> bool:
-    """Also true of the form that Transformers makes for a new repository, until it is filled in."""
+    """The form that Transformers makes for a new repository is blank until it is filled in."""
     if line := _GENERATED.search(text):
         form = ModelCard.from_template(ModelCardData(), model_description=line[0])
         return text.split() == form.text.split()

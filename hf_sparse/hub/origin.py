@@ -7,6 +7,7 @@ from pathlib import Path
 from hf_sparse.checkpoint.location import Location
 
 CARD_NAME = "README.md"
+CHAT_TEMPLATE_DIR = "additional_chat_templates"
 LICENCE_FILES = ["LICEN[CS]E*", "licen[cs]e*", "NOTICE*", "Notice*", "USE_POLICY*"]
 PREPROCESSOR_FILES = [
     *("tokenizer*.json", "special_tokens_map.json", "added_tokens.json", "chat_template.*"),
@@ -19,7 +20,7 @@ _IN_THE_CACHE = re.compile(r".*/models--([^/]+)/snapshots/([0-9a-f]{40})(?:/(.*)
 def origin_of(name: str, files: list[str] | None = None) -> Location | None:
     """`name` is a model's `name_or_path`. The paths of its `files` tell the commit and folder."""
     folder = Path(files[0]).parent if files else Path(name)
-    if not files and name in ("", "None"):  # Transformers' words for a model built in memory.
+    if not files and name in ("", "None"):  # A model that was built in memory has these.
         return None
     if cached := _IN_THE_CACHE.fullmatch(folder.absolute().as_posix()):
         repository, commit, subfolder = cached.groups("")
@@ -28,7 +29,7 @@ def origin_of(name: str, files: list[str] | None = None) -> Location | None:
 
 
 def origin_at(location: Location) -> Location | None:
-    """Without its token, which a pickle of the model would otherwise carry."""
+    """The location without its token, which a pickle of the model would otherwise carry."""
     place = {key: location.hub.get(key) for key in ("revision", "subfolder")}
     if Path(location.name).exists():
         return origin_of(str(Path(location.folder, place["subfolder"] or "")))
@@ -36,12 +37,12 @@ def origin_at(location: Location) -> Location | None:
 
 
 def public_name(origin: Location | None) -> str | None:
-    """Its name on the Hub, or the last part of its path: the rest is nobody else's business."""
+    """The name on the Hub, or the last part of a path, since the rest of that is private."""
     if origin is None:
         return None
     path = Path(origin.name)
     return path.resolve().name if path.exists() or path.is_absolute() else origin.name
 
 
-def matching(names: list[str], patterns: list[str]) -> list[str]:
+def names_like(names: list[str], patterns: list[str]) -> list[str]:
     return [name for name in names if any(fnmatch(name, pattern) for pattern in patterns)]

@@ -1,27 +1,21 @@
-"""`--push-to-hub`."""
+"""Opens a repository on the Hub and uploads a compressed folder to it, for `--push-to-hub`."""
 
 import shlex
-from argparse import Namespace
 from pathlib import Path
 
 from huggingface_hub import HfApi, is_offline_mode
 from huggingface_hub.errors import HfHubHTTPError
 from huggingface_hub.utils import HFValidationError, validate_repo_id
 
-from hf_sparse.hub.card import read_card
+from hf_sparse.hub.card import is_compressed, read_card
 from hf_sparse.hub.origin import CARD_NAME
 from hf_sparse.hub.upload import commit, files_in, write_card
 
 _REFUSED = (401, 403)
 
 
-def open_repository(args: Namespace) -> str | None:
+def open_repository(name: str, private: bool, source: str) -> str:
     """Creates it before the long part, so that a refusal costs nothing. Returns its full name."""
-    name = args.push_to_hub
-    if name is None:
-        if args.private:
-            raise ValueError("--private describes an upload. Add --push-to-hub REPO.")
-        return None
     try:
         validate_repo_id(name)
     except HFValidationError:
@@ -33,9 +27,9 @@ def open_repository(args: Namespace) -> str | None:
 
     api = HfApi()
     try:
-        name = api.create_repo(name, private=args.private or None, exist_ok=True).repo_id
+        name = api.create_repo(name, private=private or None, exist_ok=True).repo_id
         _check_write_access(api, name)
-        is_exposed = args.private and not api.model_info(name).private
+        is_exposed = private and not api.model_info(name).private
     except Exception as error:  # No connection is another class in each HTTP library.
         remedy = "Check the name and the connection."
         if isinstance(error, HfHubHTTPError) and error.response.status_code in _REFUSED:
@@ -43,7 +37,7 @@ def open_repository(args: Namespace) -> str | None:
         raise OSError(f"Cannot upload to {name}. {remedy} The Hub client says: {error}") from error
     if is_exposed:
         raise ValueError(f"{name} exists and is public. Make it private, or choose another name.")
-    if name.lower() == args.source.lower() and not Path(args.source).exists():
+    if name.lower() == source.lower() and not Path(source).exists():
         raise ValueError(f"{name} is the source. Choose another name for --push-to-hub.")
     return name
 
@@ -60,10 +54,11 @@ def _check_write_access(api: HfApi, name: str) -> None:
 def publish(folder: Path, repo_id: str) -> str:
     """Adds the card to the folder, uploads it, and returns the repository's address."""
     api, files, base = HfApi(), files_in(folder), read_card(folder / CARD_NAME)
-    write_card(folder, files, repo_id, "", base)  # First, for whoever has to upload it by hand.
+    if has_card := is_compressed(folder):  # The card tells how to load a Transformers model.
+        write_card(folder, files, repo_id, "", base)  # Whoever uploads it by hand needs it too.
     try:
         present = api.list_repo_files(repo_id)
-        if CARD_NAME in present:
+        if has_card and CARD_NAME in present:
             own = read_card(api.hf_hub_download(repo_id, CARD_NAME))
             write_card(folder, files, repo_id, own, base)
         commit(files, repo_id, present, commit_message="Upload model")

@@ -1,7 +1,6 @@
 """Uploads a saved model in one commit, with its card."""
 
 import dataclasses
-import functools
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,26 +8,27 @@ from typing import Any
 
 from huggingface_hub import CommitInfo, CommitOperationAdd, CommitOperationDelete, HfApi
 from huggingface_hub.errors import HfHubHTTPError
-from transformers.utils import CHAT_TEMPLATE_DIR
 
 from hf_sparse.checkpoint.location import Location
+from hf_sparse.checkpoint.names import LISTING_NAME
 from hf_sparse.errors import warn
 from hf_sparse.hub.card import build_card, is_compressed, read_card, without_section
-from hf_sparse.hub.origin import CARD_NAME, LICENCE_FILES, PREPROCESSOR_FILES, matching
+from hf_sparse.hub.origin import (
+    CARD_NAME,
+    CHAT_TEMPLATE_DIR,
+    LICENCE_FILES,
+    PREPROCESSOR_FILES,
+    names_like,
+)
 
 _MODEL_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 _TOKENIZER_CONFIG = "tokenizer_config.json"
 
-Files = dict[str, Path]  # By their paths in the repository.
-
-
-def add_card_on_push(model: Any, origin: Location | None) -> None:
-    """`push_to_hub` and `save_pretrained` both overwrite README.md, and then call this method."""
-    model._upload_modified_files = functools.partial(_push, origin)
+Files = dict[str, Path]  # Its keys are the paths in the repository.
 
 
 def files_in(folder: Path) -> Files:
-    """Not hidden ones, which belong to tools and may hold secrets."""
+    """It leaves out hidden files, which belong to tools and may hold secrets."""
     files = {path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*"))}
     return {name: path for name, path in files.items() if path.is_file() and "/." not in f"/{name}"}
 
@@ -36,9 +36,7 @@ def files_in(folder: Path) -> Files:
 def write_card(
     folder: Path, files: Files, repo_id: str, own: str, base: str, revision: str | None = None
 ) -> None:
-    weights = [path for name, path in files.items() if name.endswith(".safetensors")]
-    weights = [path for path in weights if path.parent == folder]
-    card = build_card(folder, weights, repo_id, revision, own, base)
+    card = build_card(folder, repo_id, revision, own, base)
     files[CARD_NAME] = folder / CARD_NAME
     files[CARD_NAME].write_text(card, "utf-8")
 
@@ -47,12 +45,16 @@ def commit(files: Files, repo_id: str, present: list[str], **options: Any) -> Co
     """`present` names the repository's files. An old model.safetensors would hide new shards."""
     operations: list[Any] = [CommitOperationAdd(name, path) for name, path in files.items()]
     if any(map(_MODEL_FILE.fullmatch, files)):
-        stale = [name for name in present if _MODEL_FILE.fullmatch(name) and name not in files]
+        stale = [name for name in present if _describes_weights(name) and name not in files]
         operations += map(CommitOperationDelete, stale)
     return HfApi().create_commit(repo_id, operations, **options)
 
 
-def _push(
+def _describes_weights(name: str) -> bool:
+    return name == LISTING_NAME or _MODEL_FILE.fullmatch(name) is not None
+
+
+def push_saved(
     origin: Location | None,
     working_dir: str | Path,
     repo_id: str,
@@ -62,6 +64,7 @@ def _push(
     revision: str | None = None,
     **options: Any,
 ) -> CommitInfo:
+    """Uploads what a library has just saved. It has the arguments of Transformers' own upload."""
     folder, api = Path(working_dir), HfApi(token=token)
     if revision and not revision.startswith("refs/pr"):
         try:
@@ -82,7 +85,7 @@ def _push(
         base = read_card(inherited.pop(CARD_NAME, None))
         files = inherited | files
         write_card(folder, files, repo_id, own, base, revision)
-    elif (folder / "config.json").exists():  # Dequantized since. An adapter is saved without one.
+    elif (folder / "config.json").exists():  # It was dequantized. An adapter has no config.
         (folder / CARD_NAME).write_text(without_section(own), "utf-8")
     message = commit_message or "Upload model"
     return commit(
@@ -104,11 +107,11 @@ def _inherited(origin: Location | None, folder: Path, present: list[str], token:
                 raise FileNotFoundError(f"{place.name} is gone")
             names, had = place.file_names(), [*present, *files]
             wanted = [CARD_NAME] if place is not places[0] and CARD_NAME not in files else []
-            wanted += [] if matching(had, LICENCE_FILES) else LICENCE_FILES
-            if not matching(had, PREPROCESSOR_FILES):  # Never parts of two tokenizers.
+            wanted += [] if names_like(had, LICENCE_FILES) else LICENCE_FILES
+            if not names_like(had, PREPROCESSOR_FILES):  # Two tokenizers must not be mixed.
                 wanted += PREPROCESSOR_FILES
                 files |= _chat_templates(place) if _TOKENIZER_CONFIG in names else {}
-            chosen = matching(names, wanted)
+            chosen = names_like(names, wanted)
             files |= dict(zip(chosen, map(Path, place.existing(chosen)), strict=True))
     except (OSError, ValueError) as error:
         warn(

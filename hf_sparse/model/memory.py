@@ -1,4 +1,4 @@
-"""What `device_map="auto"` needs to know before any weight is compressed."""
+"""Estimates of the memory that a model will take, for placing it before it is compressed."""
 
 import math
 from collections.abc import Iterable
@@ -12,7 +12,7 @@ from hf_sparse.patterns import parse_sparsity
 
 
 def estimated_nbytes(target: Target, matrix: Spec, fused: bool) -> int:
-    """More than trained weights need. Zeros that the weight has already are not counted on."""
+    """A size above what trained weights need. It does not count on zeros that are already there."""
     weights, flat = math.prod(matrix.shape), Spec(matrix.dtype, matrix.shape[-2:])
     pattern = None if target.prune is None else parse_sparsity(target.prune)
     is_pruned = pattern is not None and not pattern.why_unfit(*flat.shape)
@@ -31,7 +31,7 @@ def estimated_nbytes(target: Target, matrix: Spec, fused: bool) -> int:
 
 
 def decoding_nbytes(slots: Iterable[tuple[Slot, Spec]]) -> int:
-    """Room for the module that decodes the most at once, with its temporaries."""
+    """The room needed by the module that decodes the most at once, with its temporaries."""
     needs: dict[torch.nn.Module, int] = {}
     for slot, weight in slots:
         # Transposing, converting or unstacking holds a second copy for a moment.

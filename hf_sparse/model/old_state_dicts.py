@@ -34,7 +34,7 @@ def _decode_payloads(
     prefix: str,
     *rest: Any,
 ) -> None:
-    """A load_state_dict hook. What is no whole weight stays, and torch reports it as unexpected."""
+    """This load_state_dict hook leaves what is no whole weight for torch to report."""
     name = prefix + attribute
     keys = {part: key for part in PARTS if (key := payload_name(name, part)) in state_dict}
     if not keys or getattr(state_dict.get(name), "ndim", 0) > 1:  # A guard has one axis.

@@ -4,16 +4,18 @@ import contextlib
 import dataclasses
 from collections import Counter
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import nn
 from tqdm import tqdm
 
 from hf_sparse.errors import warn
-from hf_sparse.hosts.transformers.config import SparseConfig
-from hf_sparse.hosts.transformers.ties import tied_groups
-from hf_sparse.model.selection import linear_layers, matches, warn_of_unmatched
+from hf_sparse.matching import matches
+from hf_sparse.model.dense_reasons import IGNORED, UNTARGETED
+from hf_sparse.model.selection import linear_layers, unmatched_patterns
+from hf_sparse.model.settings import Settings
+from hf_sparse.model.ties import tied_groups
 from hf_sparse.nn.slots import compressed_slots
 from hf_sparse.patterns import Pattern, Sparsity, parse_sparsity
 from hf_sparse.pruning.methods import MAGNITUDE, METHODS, prune_calibrated, prune_uncalibrated
@@ -24,7 +26,8 @@ from hf_sparse.pruning.samples import Calibration, split_samples
 from hf_sparse.text import one_of
 
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
-_OUTSIDE, _IGNORED, _UNTARGETED = _AS_ASKED = ("outside the blocks", "in ignore", "not in targets")
+_OUTSIDE = "outside the blocks"
+_AS_ASKED = (_OUTSIDE, IGNORED, UNTARGETED)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,9 +87,10 @@ def prune(
             f"{method} needs calibration data, and has none. Pass calibration=[input_ids, ...], "
             'or use the method "magnitude".'
         )
-    choice = SparseConfig(targets=targets, ignore=ignore)
+    choice = Settings(targets=targets, ignore=ignore)
     plan = plan_pruning(model, pattern, choice)
-    warn_of_unmatched(model, choice)
+    for text in unmatched_patterns(model, choice):
+        warn(text)
 
     place = None if device is None else torch.device(device)
     if method == MAGNITUDE:
@@ -110,7 +114,7 @@ def prune(
     return PruneReport(method, pattern.setting, pruned, skipped)
 
 
-def plan_pruning(model: Any, pattern: Pattern, choice: SparseConfig) -> Plan:
+def plan_pruning(model: nn.Module, pattern: Pattern, choice: Settings) -> Plan:
     _check_dense(model)
     blocks = find_blocks(model)
     homes = {module: block for block in blocks for module in block.module.modules()}
@@ -121,11 +125,11 @@ def plan_pruning(model: Any, pattern: Pattern, choice: SparseConfig) -> Plan:
         if layer not in homes or layer is head:
             plan.skipped[name] = _OUTSIDE
         elif any(matches(p, name, layer) for p in choice.ignore):
-            plan.skipped[name] = _IGNORED
+            plan.skipped[name] = IGNORED
         elif choice.targets is not None and not any(
             matches(p, name, layer) for p in choice.targets
         ):
-            plan.skipped[name] = _UNTARGETED
+            plan.skipped[name] = UNTARGETED
         elif key in shared:
             plan.skipped[name] = "tied to another weight"
         elif weight is None or weight.dtype not in _FLOATS or weight.dim() != 2:
@@ -140,7 +144,7 @@ def plan_pruning(model: Any, pattern: Pattern, choice: SparseConfig) -> Plan:
     return plan
 
 
-def _check_dense(model: Any) -> None:
+def _check_dense(model: object) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(f"prune takes a model, not a {type(model).__name__}. Load it first.")
     if compressed_slots(model):

@@ -19,7 +19,7 @@ _HEADINGS = "Layer", "Format", "Dtype", "Shape", "Sparsity", "Bytes", "Bits/weig
 
 @dataclasses.dataclass(frozen=True)
 class LayerReport:
-    """One weight matrix.
+    """The row of one weight matrix.
 
     `sparsity` is the fraction of zeros. `route` is how a compressed weight is used for one token:
     "in-kernel", "decode", "fused" or "lookup". Both are None while the weight is offloaded.
@@ -46,7 +46,7 @@ class LayerReport:
 
 @dataclasses.dataclass(frozen=True)
 class Report:
-    """Prints as a table. `other_nbytes` is what the layers leave out: biases and norms."""
+    """The sizes of a model, which print as a table. `other_nbytes` counts biases and norms."""
 
     layers: tuple[LayerReport, ...]
     other_nbytes: int
@@ -65,7 +65,7 @@ class Report:
 
     @property
     def bits_per_weight(self) -> float | None:
-        """Over the compressed layers, if there are any."""
+        """The average over the compressed layers, or None if there are none."""
         weights = sum(layer.weights for layer in self.compressed_layers)
         nbytes = sum(layer.nbytes for layer in self.compressed_layers)
         return 8 * nbytes / weights if weights else None
@@ -97,7 +97,9 @@ class Report:
 
     def __str__(self) -> str:
         rows = [_HEADINGS, *map(_cells, self.layers)]
-        if not any(layer.route for layer in self.layers):  # As for files, which nothing runs.
+        if not any(
+            layer.route for layer in self.layers
+        ):  # Files have none, since nothing runs them.
             rows = [(*row[:-2], row[-1]) for row in rows]
         return f"{table(rows, '<<<>>>><<'[: len(rows[0])])}\n\n{self.summary()}"
 

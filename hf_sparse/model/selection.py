@@ -1,33 +1,45 @@
 """Decides which of a model's weights to compress."""
 
-import re
-import warnings
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import nn
 
-from hf_sparse.errors import SparseWarning, warn
+from hf_sparse.errors import warn
 from hf_sparse.formats import AUTO, FORMATS
-from hf_sparse.hosts.transformers.config import REGEX_PREFIX, SparseConfig
-from hf_sparse.hosts.transformers.ties import tied_groups
-from hf_sparse.model.dense_reasons import note_dense
+from hf_sparse.matching import matching
+from hf_sparse.model.dense_reasons import EMBEDDING, HEAD, IGNORED, UNTARGETED, note_dense
+from hf_sparse.model.host import hosted_parts
+from hf_sparse.model.settings import Settings
+from hf_sparse.model.ties import tied_groups
 from hf_sparse.nn.slots import Slot, weight_slots
 
-SHARDED = "its slice on this rank is not compressed"
-
-_CLASSIFIER = re.compile(r"(classifier|classification_head|score)\.")
 _TIED = "tied to another weight"
-
-# By model type, the layers whose weights the model's own forward pass changes in place.
-_REWRITTEN = {"rwkv": (".attention.output.weight", ".feed_forward.value.weight")}
+_LAYER = "Linear or Conv1D layer"
 
 
 class Target(NamedTuple):
     slot: Slot
     format: str
     prune: float | str | None
-    group: tuple[str, ...]  # The names that it is tied under, its own too.
+    group: tuple[str, ...]  # These are the names that it is tied under, its own included.
+    is_strict: bool = True  # Otherwise a weight that does not fit the format gets "auto".
+
+
+class Selection(NamedTuple):
+    """Both dicts go by the weights' names. Making it changes nothing and prints nothing."""
+
+    targets: dict[str, Target]
+    reasons: dict[str, str]  # They say why each other weight stays dense.
+    warnings: list[str]
+
+    def announce(self, model: nn.Module) -> None:
+        """Gives the warnings, and leaves the reasons on the model for its report."""
+        slots = weight_slots(model)
+        for name, reason in self.reasons.items():
+            note_dense(slots[name], reason)
+        for text in self.warnings:
+            warn(text)
 
 
 def linear_layers(model: nn.Module) -> dict[str, nn.Module]:
@@ -35,83 +47,96 @@ def linear_layers(model: nn.Module) -> dict[str, nn.Module]:
     return {key: slot.module for key, slot in weight_slots(model).items() if slot.is_linear}
 
 
-def is_sharded(slot: Slot) -> bool:
-    return hasattr(slot.module._parameters.get(slot.attribute), "device_mesh")
+def heads_of(model: nn.Module) -> dict[nn.Module, bool]:
+    """The layers of its heads, and whether each gives token logits. A plain module has none."""
+    parts = hosted_parts(model)
+    return {layer: tokens for _, part, host in parts for layer, tokens in host.heads(part).items()}
 
 
-def matches(pattern: str, name: str, layer: nn.Module) -> bool:
-    """compressed-tensors' rule, which is not worth the seconds that importing it takes."""
-    if pattern.startswith(REGEX_PREFIX):
-        return re.match(pattern.removeprefix(REGEX_PREFIX), name) is not None
-    return pattern == name or any(pattern == cls.__name__ for cls in type(layer).__mro__)
-
-
-def _matching(patterns: Iterable[str], key: str, slot: Slot) -> list[str]:
-    """Fused experts go by their module's name, and by each weight's."""
-    names = {key.rpartition(".")[0], key.removesuffix(".weight")}
-    return [p for p in patterns if any(matches(p, name, slot.module) for name in names)]
-
-
-def select_targets(model: Any, config: SparseConfig) -> dict[str, Target]:
-    """The weights to compress, by name."""
-    slots, groups, heads = weight_slots(model), tied_groups(model), _heads(model)
+def unfit_weights(model: nn.Module, slots: Mapping[str, Slot]) -> dict[str, str]:
+    """The dense weights that cannot be held compressed, whatever the settings, and why."""
     reasons = {
-        key: _why_not(key, slot, heads.get(slot.module), model, config)
+        key: f"{type(slot.module).__name__} is a custom layer class"
+        for key, slot in slots.items()
+        if not slot.is_replaceable and not slot.is_compressed
+    }
+    for prefix, part, host in hosted_parts(model):
+        for key in slots:
+            if key.startswith(prefix) and (why := host.why_unfit(part, key.removeprefix(prefix))):
+                reasons[key] = why
+    return reasons
+
+
+def select(model: nn.Module, settings: Settings) -> Selection:
+    slots, hosted = weight_slots(model), tuple(part.prefix for part in hosted_parts(model))
+    groups, heads, unfit = tied_groups(model), heads_of(model), unfit_weights(model, slots)
+    reasons = {
+        key: _why_not_asked(key, slot, heads.get(slot.module), settings) or unfit.get(key)
         for key, slot in slots.items()
     }
-    targets = {}
+    selection = Selection({}, {}, [])
     for key, slot in slots.items():
         group, reason = groups.get(key, (key,)), reasons[key]
+        if not key.startswith(hosted):
+            # A layer that is used in two places is one slot. A host would look for both names.
+            group = tuple(name for name in group if name == key or not _is_in(name, slot, model))
         if len(group) > 1 and reason is None and not _can_share(group, slots, reasons):
             reason = _TIED
-        name = key.removesuffix(".weight")
         if reason is None:
             is_end = slot.is_embedding or slot.module in heads
-            is_targeted = config.targets is None or _matching(config.targets, key, slot)
-            format = config.format
-            if is_end and config.prune and format != AUTO and FORMATS[format].typical_sparsity:
-                format = AUTO  # It is never pruned, so a sparse format cannot be meant for it.
-            overrides = [p for k in group for p in _matching(config.overrides, k, slots[k])]
-            format = next((f for p, f in config.overrides.items() if p in overrides), format)
-            prune = config.prune if is_targeted and not is_end else None
-            targets[key] = Target(slot, format, prune, group)
-        elif config.embeddings or not slot.is_embedding:
-            note_dense(slot, reason)
-        if (reason == _TIED or (reason and not slot.is_replaceable)) and _is_named(name, config):
-            warn(f"{name} stays dense: {reason}.")
+            selection.targets[key] = _target(key, group, slots, is_end, settings)
+        elif settings.embeddings or not slot.is_embedding:
+            selection.reasons[key] = reason
+        if (reason == _TIED or (reason and not slot.is_replaceable)) and _is_named(key, settings):
+            selection.warnings.append(f"{key.removesuffix('.weight')} stays dense: {reason}.")
 
-    warn_of_unmatched(model, config)
-    chosen = {key: target.slot for key, target in targets.items()}
-    _warn_of_unmatched("overrides", config.overrides, chosen, "target")
-    return targets
+    chosen = {key: target.slot.module for key, target in selection.targets.items()}
+    selection.warnings.extend(unmatched_patterns(model, settings))
+    selection.warnings.extend(unmatched("overrides", settings.overrides, chosen, "target"))
+    return selection
 
 
-def select_quietly(model: Any, config: SparseConfig) -> dict[str, Target]:
-    """For a look before or after loading, which gives the warnings itself."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", SparseWarning)
-        return select_targets(model, config)
+def format_for(overridden: Iterable[str], settings: Settings, is_pruned: bool) -> str:
+    """`overridden` has the patterns among the overrides that match the weight."""
+    format, overridden = settings.format, set(overridden)
+    if settings.prune and not is_pruned and format != AUTO and FORMATS[format].typical_sparsity:
+        format = AUTO  # A sparse format cannot be meant for a weight that is never pruned.
+    return next((own for p, own in settings.overrides.items() if p in overridden), format)
 
 
-def _is_named(name: str, config: SparseConfig) -> bool:
-    return name in config.overrides or name in (config.targets or ())
+def _target(
+    key: str, group: tuple[str, ...], slots: Mapping[str, Slot], is_end: bool, settings: Settings
+) -> Target:
+    slot = slots[key]
+    overridden = [p for k in group for p in matching(settings.overrides, k, slots[k].module)]
+    is_targeted = settings.targets is None or matching(settings.targets, key, slot.module)
+    prune = settings.prune if is_targeted and not is_end else None
+    return Target(slot, format_for(overridden, settings, not is_end), prune, group)
 
 
-def _why_not(
-    key: str, slot: Slot, gives_tokens: bool | None, model: Any, config: SparseConfig
+def _is_in(name: str, slot: Slot, model: nn.Module) -> bool:
+    owner, _, attribute = name.rpartition(".")
+    return attribute == slot.attribute and model.get_submodule(owner) is slot.module
+
+
+def _is_named(key: str, settings: Settings) -> bool:
+    name = key.removesuffix(".weight")
+    return name in settings.overrides or name in (settings.targets or ())
+
+
+def _why_not_asked(
+    key: str, slot: Slot, gives_tokens: bool | None, settings: Settings
 ) -> str | None:
-    is_named = _is_named(key.removesuffix(".weight"), config)
-    if _matching(config.ignore, key, slot):
-        return "in ignore"
+    is_named, targets = _is_named(key, settings), settings.targets
+    if matching(settings.ignore, key, slot.module):
+        return IGNORED
     if slot.is_embedding or gives_tokens is not None:
         # A classifier is small, and is what people replace or train.
-        if not (is_named or (config.embeddings and gives_tokens is not False)):
-            return "embedding" if slot.is_embedding else "output head"
-    elif not (is_named or config.targets is None or _matching(config.targets, key, slot)):
-        return "not in targets"
-    if key.endswith(_REWRITTEN.get(model.config.model_type, ())):
-        return "the model rescales it in place"
-    return None if slot.is_replaceable else f"{type(slot.module).__name__} is a custom layer class"
+        if not (is_named or (settings.embeddings and gives_tokens is not False)):
+            return EMBEDDING if slot.is_embedding else HEAD
+    elif not (is_named or targets is None or matching(targets, key, slot.module)):
+        return UNTARGETED
+    return None
 
 
 def _can_share(
@@ -123,38 +148,30 @@ def _can_share(
     return any(slot.is_embedding for slot in own) and not any(slot.is_transposed for slot in own)
 
 
-def warn_of_unmatched(model: nn.Module, config: SparseConfig) -> None:
+def unmatched_patterns(model: nn.Module, settings: Settings) -> list[str]:
+    """A warning for each pattern in `targets` and `ignore` that can have no effect."""
     slots = weight_slots(model)
-    layers = {key: slot for key, slot in slots.items() if not slot.is_embedding}
-    named = {
-        k: s
-        for k, s in slots.items()
-        if config.embeddings or _is_named(k.removesuffix(".weight"), config)
+    layers = {key: slot.module for key, slot in slots.items() if not slot.is_embedding}
+    tables = {key: slot.module for key, slot in slots.items() if slot.is_embedding}
+    asked = {
+        k: table for k, table in tables.items() if settings.embeddings or _is_named(k, settings)
     }
-    _warn_of_unmatched("targets", config.targets or [], layers | named, "Linear or Conv1D layer")
-    # Ignoring an embedding may be needless, but has the effect that was meant.
-    _warn_of_unmatched("ignore", config.ignore, layers | slots, "Linear or Conv1D layer")
+    return [
+        *unmatched("targets", settings.targets or [], layers | asked, _LAYER),
+        # Ignoring an embedding may be needless, but has the effect that was meant.
+        *unmatched("ignore", settings.ignore, layers | tables, _LAYER),
+    ]
 
 
-def _heads(model: Any) -> dict[nn.Module, bool]:
-    """The layers of a model's heads, and whether each gives token logits."""
-    in_base = {id(module) for module in model.base_model.modules()}
-    outside = {k: m for k, m in linear_layers(model).items() if id(m) not in in_base}
-    classifiers = [layer for key, layer in outside.items() if _CLASSIFIER.search(key)]
-    head = model.get_output_embeddings()
-    for_tokens = [] if head is None else list(head.modules())
-    for_tasks = [*classifiers, *list(outside.values())[-1:]]
-    return dict.fromkeys(for_tasks, False) | dict.fromkeys(for_tokens, True)
-
-
-def _warn_of_unmatched(
-    argument: str, patterns: Iterable[str], slots: Mapping[str, Slot], kind: str
-) -> None:
-    first = next(iter(slots), "").removesuffix(".weight")
+def unmatched(
+    argument: str, patterns: Iterable[str], layers: Mapping[str, object], kind: str
+) -> list[str]:
+    """`layers` goes by the weights' names."""
+    first = next(iter(layers), "").removesuffix(".weight")
     example = f' Layers have names like "{first}".' if first else ""
-    for pattern in patterns:
-        if not any(_matching([pattern], key, slot) for key, slot in slots.items()):
-            warn(
-                f"{pattern!r} in {argument} matches no {kind}.{example} "
-                'To match part of a name, write "re:.*part.*".'
-            )
+    return [
+        f"{pattern!r} in {argument} matches no {kind}.{example} "
+        'To match part of a name, write "re:.*part.*".'
+        for pattern in patterns
+        if not any(matching([pattern], key, layer) for key, layer in layers.items())
+    ]

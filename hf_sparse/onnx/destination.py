@@ -1,16 +1,15 @@
 """Writes a changed copy of a model with its data files, or nothing."""
 
-import contextlib
 import hashlib
 import os
 import shutil
-import tempfile
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from pathlib import Path
 
 from onnx import TensorProto
 
+from hf_sparse.checkpoint.staging import staged
 from hf_sparse.onnx.source import Source, is_external
 from hf_sparse.onnx.tensors import set_inline_bytes
 
@@ -24,12 +23,9 @@ def write_copy(
     """
     copies = {file: _data_name(path, number) for number, file in enumerate(source.data_files)}
     data_names = list(copies.values())
-    _check_free(source, path.parent, [path.name, *data_names], force)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".hf-sparse-", dir=path.parent) as scratch:
-        new, old = Path(scratch, "new"), Path(scratch, "old")
-        new.mkdir()
-        old.mkdir()
+    _check_free(source, [path, *(path.with_name(name) for name in data_names)], force)
+    with staged(path, lambda target: _check_free(source, [target], force)) as model:
+        new = model.parent
         for file, name in copies.items():
             shutil.copyfile(file, new / name)
         for tensor in source.external:
@@ -49,18 +45,15 @@ def write_copy(
                     copy.write(data)
             _drop_prepacked(tensor)
         _update_checksums(source.external, new)
-        (new / path.name).write_bytes(source.model.SerializeToString())
-        _check_free(source, path.parent, [path.name, *data_names], force)
-        _swap_in([*data_names, path.name], new, old, path.parent)
+        model.write_bytes(source.model.SerializeToString())
 
 
 def _data_name(model: Path, number: int) -> str:
     return f"{model.name}.data.{number}" if number else f"{model.name}.data"
 
 
-def _check_free(source: Source, folder: Path, names: Sequence[str], force: bool) -> None:
+def _check_free(source: Source, targets: Sequence[Path], force: bool) -> None:
     originals = {_file_id(file) for file in (source.path, *source.data_files)}
-    targets = [folder / name for name in names]
     for target in targets:
         if target.is_dir():
             raise FileExistsError(f"{target} is a folder. Name the .onnx file to write.")
@@ -122,13 +115,3 @@ def _sha1(path: Path) -> str:
         while block := file.read(1 << 20):
             digest.update(block)
     return digest.hexdigest()
-
-
-def _swap_in(names: Sequence[str], new: Path, old: Path, folder: Path) -> None:
-    """The model, which is named last, leaves first and arrives last: it never meets wrong data."""
-    leaving = [(folder / name, old / name) for name in names if os.path.lexists(folder / name)]
-    with contextlib.ExitStack() as undo:
-        for start, end in (*reversed(leaving), *((new / name, folder / name) for name in names)):
-            start.rename(end)
-            undo.callback(end.rename, start)
-        undo.pop_all()

@@ -1,39 +1,25 @@
 """Decides which weights are eligible."""
 
-import re
 from collections.abc import Sequence
 
 from hf_sparse.errors import warn
+from hf_sparse.matching import check_pattern, matches
 from hf_sparse.onnx.tensors import PRUNABLE, type_name
 from hf_sparse.onnx.tracing import Weight
-
-_REGEX_PREFIX = "re:"
 
 
 def reasons_to_skip(weights: Sequence[Weight], skip: Sequence[str]) -> dict[Weight, str | None]:
     """None for an eligible weight."""
     reasons = {weight: _why_ineligible(weight) for weight in weights}
     for pattern in [skip] if isinstance(skip, str) else skip:
-        regex = _compile(pattern)
-        matches = [weight for weight in weights if any(map(regex.match, weight.names))]
-        reasons.update(dict.fromkeys(matches, f"the skip list has {pattern!r}"))
-        if not matches:
+        check_pattern(pattern, "the skip list")
+        skipped = [w for w in weights if any(matches(pattern, name) for name in w.names)]
+        reasons.update(dict.fromkeys(skipped, f"the skip list has {pattern!r}"))
+        if not skipped:
             warn(f"{pattern!r} in the skip list matches no weight, and no node that has one.")
     if all(reasons.values()):
         warn("the model has no eligible weight, so nothing is pruned or checked.")
     return reasons
-
-
-def _compile(pattern: str) -> re.Pattern[str]:
-    if not pattern.startswith(_REGEX_PREFIX):
-        return re.compile(re.escape(pattern) + r"\Z")
-    try:
-        return re.compile(pattern.removeprefix(_REGEX_PREFIX))
-    except re.error as error:
-        raise ValueError(
-            f"{pattern!r} in the skip list is not a regular expression ({error}). "
-            f"Correct it, or give a whole name without {_REGEX_PREFIX!r}."
-        ) from error
 
 
 def _why_ineligible(weight: Weight) -> str | None:

@@ -17,7 +17,8 @@ from hf_sparse.bench.machine import describe_machine
 from hf_sparse.bench.models import generating, random_model
 from hf_sparse.bench.weights import matmuls_of
 from hf_sparse.cli.devices import choose_device
-from hf_sparse.convert.source import Source
+from hf_sparse.cli.places import source_of
+from hf_sparse.convert.loading import load_source
 from hf_sparse.errors import warn
 from hf_sparse.formats import FORMATS, Spec
 
@@ -27,7 +28,7 @@ def bench(args: Namespace) -> None:
     if args.threads:
         torch.set_num_threads(args.threads)
     if args.source:
-        Source.of(args)  # Fails now, not after the long part.
+        source_of(args).checkpoint  # noqa: B018 (A wrong name fails now, and not after the long part.)
     for shape, format in itertools.product(args.shapes or (), formats):
         FORMATS[format].check_layout(Spec(torch.bfloat16, shape))
     output = Path(args.output)
@@ -81,8 +82,8 @@ def _model(args: Namespace, formats: list[str], device: torch.device) -> list[Ro
         source = folder
         if not args.source:
             random_model(layers=8).save_pretrained(folder)
-        elif (given := Source.of(args)).checkpoint.is_compressed or given.place:
-            given.model(dequantize=True).save_pretrained(folder)
+        elif (given := source_of(args)).checkpoint.is_compressed or given.place:
+            load_source(given, dequantize=True).save_pretrained(folder)
         else:
             source = args.source
         rows = generating(

@@ -8,13 +8,15 @@ from tqdm import tqdm
 
 from hf_sparse.cli.corpus import read_windows, window_length
 from hf_sparse.cli.devices import choose_device
+from hf_sparse.cli.places import source_of
+from hf_sparse.convert.loading import load_source, load_tokenizer
 from hf_sparse.convert.source import Source
 from hf_sparse.pruning.perplexity import perplexity
 from hf_sparse.text import table
 
 
 def evaluate(args: Namespace) -> None:
-    device, source = choose_device(args.device), Source.of(args)
+    device, source = choose_device(args.device), source_of(args)
     other = Source(args.baseline, args.trust_remote_code) if args.baseline else None
     windows = _windows(source, args)
     if other and not torch.equal(_windows(other, args), windows):
@@ -24,7 +26,7 @@ def evaluate(args: Namespace) -> None:
         )
 
     def measure(source: Source) -> float:
-        model = source.model(dtype=getattr(torch, args.dtype), device_map=device)
+        model = load_source(source, dtype=getattr(torch, args.dtype), device_map=device)
         return perplexity(model, tqdm(windows, desc="Evaluating", unit="window"))
 
     found = measure(source)
@@ -43,4 +45,4 @@ def evaluate(args: Namespace) -> None:
 
 def _windows(source: Source, args: Namespace) -> torch.Tensor:
     length = window_length(source.checkpoint.config, args.length)
-    return read_windows(args.text, source.tokenizer(), length, args.samples)
+    return read_windows(args.text, load_tokenizer(source), length, args.samples)

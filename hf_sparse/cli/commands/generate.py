@@ -6,15 +6,16 @@ from argparse import Namespace
 import transformers
 
 from hf_sparse.cli.devices import choose_device
-from hf_sparse.convert.source import Source
+from hf_sparse.cli.places import source_of
+from hf_sparse.convert.loading import load_source, load_tokenizer
 
 
 def generate(args: Namespace) -> None:
-    device, source = choose_device(args.device), Source.of(args)
-    model = source.model(device_map=device, matmul=args.matmul)
+    device, source = choose_device(args.device), source_of(args)
+    model = load_source(source, device_map=device, matmul=args.matmul)
     if not model.can_generate():
         raise ValueError(f"{type(model).__name__} does not generate text. Give a language model.")
-    tokenizer = source.tokenizer()
+    tokenizer = load_tokenizer(source)
     if tokenizer.chat_template and not args.raw:
         chat = [{"role": "user", "content": args.prompt}]
         inputs = tokenizer.apply_chat_template(

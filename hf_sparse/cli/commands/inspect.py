@@ -4,14 +4,14 @@ import json
 import sys
 from argparse import Namespace
 
-from hf_sparse.convert.inspect import survey
-from hf_sparse.convert.source import Source
+from hf_sparse.cli.places import source_of
+from hf_sparse.convert import inspect as convert
 
 
 def inspect(args: Namespace) -> None:
     if args.plot:
-        from hf_sparse.cli.layer_plot import draw_layers  # First, in case matplotlib is missing.
-    sizes = survey(Source.of(args).checkpoint, count_zeros=args.count_zeros or bool(args.plot))
+        from hf_sparse.cli.layer_plot import draw_layers  # A missing matplotlib fails at once.
+    sizes = convert.inspect(source_of(args), count_zeros=args.count_zeros or bool(args.plot))
     if args.plot:
         args.plot.parent.mkdir(parents=True, exist_ok=True)
         draw_layers(sizes, args.source).savefig(args.plot, dpi=120)

@@ -11,7 +11,6 @@ from transformers.utils import import_utils
 
 from hf_sparse.convert.source import Source
 from hf_sparse.errors import CheckpointError, warn
-from hf_sparse.hosts.transformers import quantizer as _quantizer  # noqa: F401 (registers itself)
 
 
 def serve(args: Namespace) -> int:

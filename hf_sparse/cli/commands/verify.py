@@ -3,57 +3,47 @@
 import json
 from argparse import Namespace
 
-import torch
-from tqdm import tqdm
-
-from hf_sparse.bits.views import dtype_name
-from hf_sparse.checkpoint.tensors import main_dtype
-from hf_sparse.convert.compare import differences
-from hf_sparse.convert.source import Source, describe_unused
-from hf_sparse.errors import CheckpointError
-from hf_sparse.hosts.transformers.config import saved_settings
+from hf_sparse.cli.output import print_notes
+from hf_sparse.cli.places import source_of
+from hf_sparse.cli.values import torch_dtype
+from hf_sparse.convert import verify as convert
+from hf_sparse.convert.source import Source
+from hf_sparse.errors import REMEDY, CheckpointError
 
 
 def verify(args: Namespace) -> None:
-    source = Source.of(args)
-    source.require_compressed()
-    original = Source(args.against, args.trust_remote_code) if args.against else None
-    if original:
-        original.warn_of_left_behind()
-    copy = source.checkpoint
-    layers = [lazy for lazy in copy.tensors.values() if lazy.format]
-    faults: dict[str, str] = {}
-    unused = original.checkpoint.unused if original else []
-    if original:
-        cast = getattr(torch, args.dtype) if args.dtype else None
-        faults = dict(differences(copy, original.checkpoint, cast))
-    else:
-        for lazy in tqdm(layers, desc="Decoding"):
-            lazy.read()
-
+    source = source_of(args)
+    against = Source(args.against, args.trust_remote_code) if args.against else None
+    verdict = convert.verify(source, against, torch_dtype(args.dtype))
+    print_notes(verdict.notes)
     if args.json:
-        result = {"ok": not faults, "compressed_layers": len(layers), "against": args.against}
-        print(json.dumps({**result, "faults": faults, "left_out": unused}, indent=2))
-    if original and faults:
-        name, fault = next(iter(faults.items()))
-        remedy = _remedy(source, original)
-        raise CheckpointError(f"{len(faults)} tensors fail, first {name}: {fault}. {remedy}.")
-    if args.json:
-        return
-    if original:
-        print(f"OK: {len(layers)} compressed layers and all other weights equal the original's.")
-    elif not (copy.contents and copy.contents.has_checksums):
-        print(f"OK: {len(layers)} compressed layers are well formed. --against checks the values.")
-    else:
-        print(f"OK: {len(layers)} compressed layers decode, and all tensors match their checksums.")
-    if unused:
-        print(describe_unused(copy.outline.model, unused))
+        faults = verdict.tensor_faults | verdict.file_faults
+        result: dict[str, object] = {
+            "ok": not faults,
+            "compressed_layers": verdict.compressed_layers,
+        }
+        result |= {"against": args.against, "faults": faults, "left_out": verdict.unused}
+        files = {"hashed_files": verdict.hashed_files, "changes": verdict.changes}
+        print(json.dumps({**result, **files}, indent=2))
+    for name, fault in verdict.tensor_faults.items():
+        count = len(verdict.tensor_faults)
+        raise CheckpointError(f"{count} tensors fail, first {name}: {fault}. {verdict.remedy}.")
+    for name, fault in verdict.file_faults.items():
+        count = len(verdict.file_faults)
+        raise CheckpointError(f"{count} files fail, first {name}: {fault}. {REMEDY}")
+    if not args.json:
+        print(f"OK: {verdict.compressed_layers} compressed layers {_checked(verdict, against)}.")
+        if verdict.unused_note:
+            print(verdict.unused_note)
 
 
-def _remedy(source: Source, original: Source) -> str:
-    if (saved_settings(source.checkpoint.config) or {}).get("prune"):
-        return "It was pruned when compressed"
-    found, expected = (main_dtype(side.checkpoint.tensors.values()) for side in (source, original))
-    if found != expected:
-        return f"It was cast: to compare after that, pass --dtype {dtype_name(found)}"
-    return "Compress the original again"
+def _checked(verdict: convert.Verdict, against: Source | None) -> str:
+    if against:
+        return "and all other weights equal the original's"
+    if verdict.hashed_files:
+        files = "the file has its" if verdict.hashed_files == 1 else "{} files have their"
+        hashes = f"{files.format(verdict.hashed_files)} recorded SHA-256"
+        return f"decode, all tensors match their checksums, and {hashes}"
+    if verdict.has_checksums:
+        return "decode, and all tensors match their checksums"
+    return "are well formed. --against checks the values"

@@ -20,7 +20,7 @@ from collections.abc import Sequence
 import torch
 
 from hf_sparse.bits.views import Spec, bits_dtype, ceil_div, row_chunks
-from hf_sparse.errors import FormatError
+from hf_sparse.errors import Argument, FormatError
 from hf_sparse.formats.base import SparseFormat
 from hf_sparse.kernels.plans import Plan, Sections, Shapes
 from hf_sparse.patterns import first_violation
@@ -77,13 +77,17 @@ class TwoFour(SparseFormat):
         super().check_layout(matrix)
         if matrix.shape[1] % 4:
             raise FormatError(
-                f"2:4 needs an input width that is a multiple of 4, not {matrix.shape[1]}. "
-                'Use format="bitmask", which takes any width.'
+                f"2:4 needs an input width that is a multiple of 4, not {matrix.shape[1]}. Use ",
+                Argument("format", "bitmask"),
+                ", which takes any width.",
             )
 
     def check_values(self, matrix: torch.Tensor) -> None:
         if bad := first_violation(matrix, "2:4"):
             raise FormatError(
-                f'the weight is not 2:4: {bad}. Use format="auto" or "bitmask", or prune="2:4", '
-                "which changes the weights."
+                f"the weight is not 2:4: {bad}. Use ",
+                Argument("format", "auto"),
+                ", or ",
+                Argument("prune", "2:4"),
+                ", which changes the weights.",
             )

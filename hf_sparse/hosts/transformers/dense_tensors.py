@@ -1,45 +1,55 @@
-"""One of our own checkpoints' tensors, as the dense model's, without loading the model."""
+"""The tensors of a checkpoint that needs a model's class to be read, as the dense model's."""
 
-import functools
-
-import torch
-
-from hf_sparse.checkpoint.checksums import TABLE, verify
-from hf_sparse.checkpoint.payloads import Found
-from hf_sparse.checkpoint.tensors import Lazy, Tensors
-from hf_sparse.formats import Stored
+from hf_sparse.checkpoint.contents import Contents
+from hf_sparse.checkpoint.location import Location
+from hf_sparse.checkpoint.names import is_bookkeeping
+from hf_sparse.checkpoint.payloads import find_payloads
+from hf_sparse.checkpoint.reader import SUFFIX, open_tensors
+from hf_sparse.checkpoint.tensors import Tensors
+from hf_sparse.errors import warn
 from hf_sparse.hosts.transformers.conversions import as_originally_saved
-from hf_sparse.hosts.transformers.nested_models import Contents
 from hf_sparse.hosts.transformers.outline import Outline
-from hf_sparse.hosts.transformers.save import NOTICE
-from hf_sparse.hosts.transformers.ties import tied_groups
-from hf_sparse.nn.module import payload_name, to_dense
+from hf_sparse.interop.compressed_tensors import reading as compressed_tensors
+from hf_sparse.interop.dfloat11 import reading as dfloat11
+from hf_sparse.interop.recognition import DFloat11, Foreign, refuse_pickles
+from hf_sparse.model.ties import tied_groups
 from hf_sparse.nn.slots import weight_slots
 
 
-def dense_tensors(contents: Contents, outline: Outline) -> Tensors:
-    stored, manifest, has_checksums = contents
-    tensors = {key: lazy for key, lazy in stored.items() if not key.endswith((NOTICE, TABLE))}
-    entries = {k: e for k, e in manifest.items() if isinstance(e, Stored)}
+def from_saved_model(contents: Contents, outline: Outline) -> Tensors:
+    """`save_pretrained` records neither which weights are transposed nor which were merged."""
+    tensors = {key: lazy for key, lazy in contents.stored.items() if not is_bookkeeping(key)}
     slots, tied = weight_slots(outline.model), tied_groups(outline.model)
-    for key, entry in entries.items():
-        tensors.pop(key, None)  # Its guard.
-        names = {part: payload_name(key, part) for part in entry.parts}
-        parts = {part: tensors.pop(name) for part, name in names.items() if name in tensors}
-        if not parts and outline.renamed(key) in tied:
-            continue
-        found = Found(entry, parts, [])
-        found.check_specs(key)
-        slot = slots.get(outline.renamed(key))
-        transposed = bool(slot and slot.is_transposed)
-        read = functools.partial(_decode, key, found, transposed)
-        tensors[key] = Lazy(found.dense_spec(transposed), read, format=entry.format)
-    if has_checksums:
-        verify(stored, manifest)
-    return as_originally_saved(tensors, outline, outline.is_converted) if entries else tensors
+    weights = find_payloads(contents.stored, contents.manifest, outline.renamed)
+    for key, found in weights.items():
+        for guard_or_payload in (key, *found.keys.values()):
+            tensors.pop(guard_or_payload, None)
+        if found.parts or outline.renamed(key) not in tied:
+            slot = slots.get(outline.renamed(key))
+            tensors[key] = found.decoded(key, bool(slot and slot.is_transposed))
+    contents.verify()
+    outline.keep_prefixes_of(tensors)
+    return as_originally_saved(tensors, outline, outline.is_converted) if weights else tensors
 
 
-def _decode(key: str, found: Found, transposed: bool) -> torch.Tensor:
-    found.check_structure(key)
-    stored = found.read()
-    return to_dense(stored.decompress(), stored.dtype, transposed)
+def from_other_project(foreign: Foreign, location: Location, outline: Outline) -> Tensors:
+    if isinstance(foreign, DFloat11):
+        present = location.file_names()
+        if not (names := [name for name in present if name.endswith(SUFFIX)]):
+            refuse_pickles(location, present)
+        stored = open_tensors(location.existing(names))  # No index lists them.
+        tensors = dfloat11.dense_tensors(stored, foreign.settings, outline.shape_of)
+    else:
+        tensors = compressed_tensors.dense_tensors(
+            open_tensors(location.weight_files()),
+            foreign,
+            outline.layer_of,
+            lambda key: outline.shape_of(key) is not None,
+        )
+    outline.check_complete(tensors, location.name)
+    if not isinstance(foreign, DFloat11) and foreign.quantizes_activations:
+        warn(
+            "activations are not quantized, as this checkpoint's own runtime would have them. The "
+            "weights are the same, but outputs differ a little from that runtime's."
+        )
+    return tensors

@@ -4,7 +4,6 @@
 would load, and then fail in its first forward pass.
 """
 
-import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -12,6 +11,7 @@ import torch
 from transformers import PreTrainedModel
 
 from hf_sparse.backend import check_placement
+from hf_sparse.hosts.transformers import internals
 from hf_sparse.nn.slots import compressed_slots
 
 
@@ -27,21 +27,14 @@ def check_device_map(device_map: Mapping[str, Any] | str | None) -> None:
             check_placement(torch.device(place))
 
 
-@functools.cache
 def guard_moves() -> None:
     """Makes `.to()` on a compressed model check the device before it moves any tensor.
 
     A layer's own check comes after the embeddings have moved, and torch has no hook for a move.
-    The method is replaced on the class because one set on an instance would go on referring to
-    that instance from a shallow copy. Dense models pass straight through.
     """
-    replaced = vars(PreTrainedModel).get("_apply")  # Another library may have set one.
+    internals.check_before_moves(_check_move)
 
-    def _apply(self: Any, fn: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) -> Any:
-        if compressed_slots(self):
-            check_placement(fn(torch.empty(0, device="cpu")).device)
-        if replaced is not None:
-            return replaced(self, fn, *args, **kwargs)
-        return super(PreTrainedModel, self)._apply(fn, *args, **kwargs)
 
-    PreTrainedModel._apply = _apply  # type: ignore[method-assign]
+def _check_move(model: PreTrainedModel, move: Callable[..., torch.Tensor]) -> None:
+    if compressed_slots(model):
+        check_placement(move(torch.empty(0, device="cpu")).device)

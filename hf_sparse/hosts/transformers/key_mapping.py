@@ -1,36 +1,83 @@
-"""From the names in a checkpoint's files to those in the model."""
+"""Follows each tensor of a checkpoint's files to the tensors of the model that it goes into."""
 
 import copy
 import re
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
 
+from transformers import PreTrainedModel
 from transformers.core_model_loading import (
     WeightConverter,
+    WeightRenaming,
+    WeightTransform,
     dot_natural_key,
     rename_source_key,
 )
 
+Conversions = list[WeightTransform]
 
-def without_converters(conversions: list[Any]) -> list[Any]:
+
+class Route(NamedTuple):
+    """Where one tensor of the files goes. With a converter, it is merged, split or rearranged."""
+
+    name: str  # This is what Transformers calls it, even if the model has no such tensor.
+    targets: tuple[str, ...]  # These are the model's tensors that it goes into, if there are any.
+    converter: WeightConverter | None = None
+    pattern: str | None = None  # This is the converter's source pattern that it matches.
+
+
+def without_converters(conversions: Conversions) -> Conversions:
     """Renamings are safe for payloads, but a converter would split or merge them as weights."""
     return [entry for entry in conversions if not isinstance(entry, WeightConverter)]
 
 
-def model_names(
-    model: Any, keys: Iterable[str], conversions: list[Any], known: Iterable[str]
-) -> dict[str, str]:
-    """The name that Transformers will give each key of the checkpoint."""
-    renamings = copy.deepcopy(without_converters(conversions))  # They remember being used.
-    names, known = {}, dict.fromkeys(known, True)
+def route_keys(
+    model: PreTrainedModel, keys: Iterable[str], conversions: Conversions
+) -> dict[str, Route]:
+    """Takes the steps that loading takes, in its order, since some renamings have a memory."""
+    own, prefix = dict.fromkeys(model.state_dict(), True), model.base_model_prefix
+    renamings, converters = _split(copy.deepcopy(conversions))  # They remember being used.
+    by_pattern = {pattern: entry for entry in converters for pattern in entry.source_patterns}
+    routes = {}
     for key in sorted(set(keys), key=dot_natural_key):
-        names[key] = rename_source_key(key, renamings, [], model.base_model_prefix, known)[0]
-        if names[key] not in known and key in known:
-            names[key] = key
-    return names
+        name, pattern = rename_source_key(key, renamings, converters, prefix, own)
+        if name not in own and key in own:
+            name, pattern = rename_source_key(key, [], [], prefix, own)
+        if name not in own or pattern is None:
+            routes[key] = Route(name, (name,) if name in own else ())
+            continue
+        converter = by_pattern[pattern]
+        first, *others = converter.target_patterns
+        pieces = dict.fromkeys([name, *(name.replace(first, other) for other in others)])
+        routes[key] = Route(name, tuple(filter(own.__contains__, pieces)), converter, pattern)
+    return routes
+
+
+def _split(conversions: Conversions) -> tuple[list[WeightRenaming], list[WeightConverter]]:
+    renamings = [entry for entry in conversions if isinstance(entry, WeightRenaming)]
+    return renamings, [entry for entry in conversions if isinstance(entry, WeightConverter)]
+
+
+class ExactRenaming(WeightRenaming):
+    """The last of a load's renamings, which gives chosen keys their final names.
+
+    Transformers' own patterns are written for weights, and often miss a payload's longer name.
+    """
+
+    def __init__(self, final_names: Mapping[str, str], earlier: Conversions) -> None:
+        super().__init__("hf_sparse", "hf_sparse")
+        renamings = _split(copy.deepcopy(earlier))[0]
+        self.final_names = {
+            rename_source_key(key, renamings, [])[0]: final_names[key]
+            for key in sorted(final_names, key=dot_natural_key)
+        }
+
+    def rename_source_key(self, source_key: str) -> tuple[str, str | None]:
+        """It never counts as used, so that saving does not try to undo it."""
+        return self.final_names.get(source_key, source_key), None
 
 
 def block_of(name: str) -> str | None:
-    """Such as "model.layers.3", if the name lies in a numbered block."""
+    """The numbered block that the name lies in, such as "model.layers.3", if there is one."""
     block = re.match(r"(.*?\.\d+)\.", name)
     return block[1] if block else None

@@ -6,9 +6,12 @@ import os
 from pathlib import Path
 from typing import Any
 
+from transformers import PreTrainedConfig
+
 from hf_sparse.errors import CheckpointError
-from hf_sparse.hosts.transformers.config import UNVERIFIED, SparseConfig, saved_settings
+from hf_sparse.hosts.transformers.config import SparseConfig, saved_settings
 from hf_sparse.hosts.transformers.load_by_tensor import has_compressed_ends, load_by_tensor
+from hf_sparse.hosts.transformers.options import LoadOptions
 from hf_sparse.hosts.transformers.pretrained import Checkpoint, open_checkpoint
 from hf_sparse.interop.recognition import is_foreign_part
 from hf_sparse.nn.functional import EXACT, FUSED, check_matmul
@@ -63,7 +66,7 @@ def load_checkpoint(
         if Path(checkpoint.location.name).is_dir() and not kwargs.get("variant"):
             checkpoint.contents  # noqa: B018 (names a damaged index, which would trip Transformers)
         config, asked = copy.deepcopy(config), None
-        config.quantization_config = {**saved, "matmul": matmul, "verify": verify or UNVERIFIED}
+        config.quantization_config = {**saved, "matmul": matmul}
     elif asked is None and (matmul == FUSED or checkpoint.foreign) and not dequantize:
         asked = SparseConfig(embeddings=has_compressed_ends(checkpoint), matmul=matmul)
     elif isinstance(asked, SparseConfig):
@@ -77,9 +80,10 @@ def load_checkpoint(
         model, info = load_by_tensor(checkpoint, model_class, config, asked, kwargs)
     else:
         kwargs |= {} if asked is None else {"quantization_config": asked}
-        model, info = model_class.from_pretrained(
-            checkpoint.location.name, config=config, output_loading_info=True, **kwargs
-        )
+        with LoadOptions(verifies=verify).applied():
+            model, info = model_class.from_pretrained(
+                checkpoint.location.name, config=config, output_loading_info=True, **kwargs
+            )
     if parts := sorted(filter(is_foreign_part, info["unexpected_keys"])):
         raise CheckpointError(
             f"{checkpoint.location.name} holds {parts[0]}, but its config.json does not say how it "
@@ -90,7 +94,7 @@ def load_checkpoint(
     return (model, info) if wants_info else model
 
 
-def _part_for(model_class: Any, config: Any) -> Any:
+def _part_for(model_class: Any, config: PreTrainedConfig) -> PreTrainedConfig:
     """The config of one tower, such as CLIP's text model, if that is what the class takes."""
     for name in config.sub_configs:
         part = getattr(config, name)

@@ -4,58 +4,43 @@ Transformers then reads one tensor at a time. For a checkpoint that it takes to 
 it reads ahead in threads, which would pile dense tensors up on the device.
 """
 
-import copy
 from typing import Any
 
 import torch
+from transformers import PreTrainedConfig, PreTrainedModel
 
-from hf_sparse.checkpoint.tensors import Lazy, main_dtype
+from hf_sparse.checkpoint.tensors import main_dtype
 from hf_sparse.errors import warn
 from hf_sparse.hosts.transformers.config import SparseConfig
-from hf_sparse.hosts.transformers.load_dense import StillQuantized
+from hf_sparse.hosts.transformers.options import LoadOptions
 from hf_sparse.hosts.transformers.outline import Outline
 from hf_sparse.hosts.transformers.pretrained import Checkpoint
+from hf_sparse.hosts.transformers.quantizer import add_card_on_push
+from hf_sparse.hosts.transformers.slices import Slice
 from hf_sparse.hosts.transformers.ties import differing_ties, untie
 from hf_sparse.hub.origin import origin_at, public_name
-from hf_sparse.hub.upload import add_card_on_push
 from hf_sparse.interop.recognition import DFloat11
-from hf_sparse.model.selection import select_quietly
+from hf_sparse.model.selection import select
 from hf_sparse.nn.slots import weight_slots
-
-
-class _Slice:
-    """Read as Transformers reads a safetensors file's tensor."""
-
-    def __init__(self, lazy: Lazy, keeps_codes: bool) -> None:
-        self._lazy, self._keeps_codes = lazy, keeps_codes
-        self.dtype, self.shape = lazy.spec.dtype, torch.Size(lazy.spec.shape)
-
-    def get_shape(self) -> list[int]:
-        return list(self.shape)
-
-    def __getitem__(self, index: Any) -> Any:
-        if self._keeps_codes and self._lazy.read_quantized and index is ...:
-            return StillQuantized(self._lazy.read_quantized())
-        return self._lazy.read()[index]
 
 
 def load_by_tensor(
     checkpoint: Checkpoint,
     model_class: Any,
-    config: Any,
+    config: PreTrainedConfig,
     settings: SparseConfig | None,
     kwargs: dict[str, Any],
-) -> tuple[Any, dict[str, Any]]:
-    """The model and its loading info. Without `settings`, the model is dense."""
+) -> tuple[PreTrainedModel, dict[str, Any]]:
+    """Returns the model and its loading info. Without `settings`, the model is dense."""
     tensors, location = checkpoint.tensors, checkpoint.location
     outline = checkpoint.outline
     if model_class is not checkpoint.saving_class or config is not checkpoint.config:
         outline = checkpoint.outline_for(model_class, config)
+    untied = []
     if settings:  # Quantizing a tied head, too, makes it differ.
-        settings = copy.copy(settings)
         named = {outline.renamed(key): lazy for key, lazy in tensors.items()}
-        settings._untied = differing_ties(outline.model, named)
-        untie(outline.model, settings._untied)
+        untied = differing_ties(outline.model, named)
+        untie(outline.model, untied)
     quantized = [key for key, lazy in tensors.items() if lazy.read_quantized]
     kept = _among_targets(quantized, outline, settings) if settings and quantized else set()
     if settings and (widened := [key for key in quantized if key not in kept]):
@@ -67,12 +52,14 @@ def load_by_tensor(
     if kwargs.get("dtype", kwargs.pop("torch_dtype", None)) in (None, "auto"):
         kwargs["dtype"] = _saved_dtype(checkpoint)
     has_own_generation_config = kwargs.get("generation_config") is not None
-    model, info = type(outline.model).from_pretrained(
-        None,
-        config=config,
-        state_dict={key: _Slice(lazy, key in kept) for key, lazy in tensors.items()},
-        **kwargs | {"quantization_config": settings, "output_loading_info": True},
-    )
+    with LoadOptions(untied=tuple(untied)).applied():
+        loaded: Any = type(outline.model).from_pretrained(
+            None,
+            config=config,
+            state_dict={key: Slice(lazy, key in kept) for key, lazy in tensors.items()},
+            **kwargs | {"quantization_config": settings, "output_loading_info": True},
+        )
+    model, info = loaded
     model.name_or_path = model.config.name_or_path = location.name
     if settings:
         origin = origin_at(location)
@@ -100,7 +87,7 @@ def has_compressed_ends(checkpoint: Checkpoint) -> bool:
 def _among_targets(keys: list[str], outline: Outline, settings: SparseConfig) -> set[str]:
     layers = {
         name
-        for name, target in select_quietly(outline.model, settings).items()
+        for name, target in select(outline.model, settings).targets.items()
         if target.slot.is_linear and target.group == (name,)
     }
     return {key for key in keys if outline.own_name(key) in layers}

@@ -1,37 +1,31 @@
-"""Compresses a dense checkpoint's weights one at a time, as Transformers reads them."""
+"""Compresses dense weights one at a time, as Transformers reads them."""
 
-from collections import Counter
+from collections.abc import Mapping
 from typing import Any, NoReturn
 
 import torch
+from transformers import PreTrainedModel
 from transformers.core_model_loading import ConversionOps, WeightConverter
+from transformers.quantizers import HfQuantizer
 
 from hf_sparse.bits.views import as_bits
 from hf_sparse.checkpoint.mismatches import check_shape, untied_error
-from hf_sparse.checkpoint.writer import spill
-from hf_sparse.errors import FormatError, warn
-from hf_sparse.formats import (
-    AUTO,
-    FORMATS,
-    CompressedTensor,
-    Quantized,
-    compress_quantized,
-    try_compress,
-)
-from hf_sparse.hosts.transformers.config import SparseConfig
+from hf_sparse.formats import CompressedTensor
+from hf_sparse.hosts.transformers.key_mapping import Conversions
+from hf_sparse.hosts.transformers.slices import StillQuantized
+from hf_sparse.hosts.transformers.tensor_parallel import SHARDED, is_sharded
 from hf_sparse.hosts.transformers.ties import tie_payloads
 from hf_sparse.kernels.on_cpu.heap import note_temporary
-from hf_sparse.model.dense_reasons import note_dense, why_dense, why_no_gain
-from hf_sparse.model.selection import SHARDED, Target, is_sharded, select_targets
+from hf_sparse.model.dense_reasons import note_dense, why_no_gain
+from hf_sparse.model.encoding import Pruner, cannot_compress, cannot_prune_codes, encode
+from hf_sparse.model.selection import Target
 from hf_sparse.nn.functional import FUSED
 from hf_sparse.nn.module import payload_name
-from hf_sparse.nn.slots import Slot, compressed_slots, weight_slots
-from hf_sparse.patterns import parse_sparsity
-from hf_sparse.pruning.magnitude import prune_by_magnitude
+from hf_sparse.nn.slots import Slot
 
 
 class _Failure(dict[str, torch.Tensor]):
-    """A result that raises when read.
+    """A result that raises when it is read.
 
     Transformers catches what an op raises, reads the rest of the checkpoint, and then reports only
     "some issues during automatic conversion". It reads the result outside that handler.
@@ -44,42 +38,34 @@ class _Failure(dict[str, torch.Tensor]):
         raise self.error
 
 
-class StillQuantized:
-    """Passes for a tensor on its way through Transformers, which would cast the codes."""
-
-    def __init__(self, weight: Quantized, dtype: torch.dtype | None = None) -> None:
-        self.weight, self.shape = weight, weight.codes.shape
-        self.dtype = dtype or weight.scale.dtype
-
-    def to(self, device: Any = None, dtype: torch.dtype | None = None) -> "StillQuantized":
-        codes, scale, zero_point, block = self.weight
-        zero_point = None if zero_point is None else zero_point.to(device)
-        moved = Quantized(codes.to(device), scale.to(device), zero_point, block)
-        return StillQuantized(moved, dtype or self.dtype)
-
-
 class CompressWeights(ConversionOps):
-    """Prunes and encodes each target, and turns its layer into a compressed one."""
+    """Prunes and encodes each target, and turns its layer into a compressed one.
 
-    def __init__(self, hf_quantizer: Any, model: Any, config: SparseConfig) -> None:
+    A layer computes in the dtype that its weight arrives in, unless `compute_dtypes` has another.
+    """
+
+    def __init__(
+        self,
+        hf_quantizer: HfQuantizer,
+        model: PreTrainedModel,
+        targets: Mapping[str, Target],
+        matmul: str,
+        compute_dtypes: Mapping[str, torch.dtype] | None = None,
+    ) -> None:
         self.hf_quantizer = hf_quantizer  # Without it, Transformers may cast the op's input.
-        self._model, self._matmul = model, config.matmul
+        self.targets = targets
+        self._model, self._matmul, self._compute_dtypes = model, matmul, compute_dtypes or {}
         self._tied: dict[tuple[str, ...], CompressedTensor] = {}
-        self.targets = select_targets(model, config)
-        self._wanted = set(self.targets)
-        self._spill_folder = config._spill_folder
-        if self._spill_folder is not None:
-            matrices = ((n, p) for n, p in model.named_parameters() if p.dim() > 1)
-            self._wanted |= {name for name, p in matrices if p.dtype == model.config.dtype}
-        self._unpruned: list[str] = []
+        self._wanted = set(targets)
+        self._pruner = Pruner()
         self._error: Exception | None = None
-        for target in self.targets.values():
+        for target in targets.values():
             note_dense(target.slot, "not in the checkpoint")
 
     def wants(self, name: str) -> bool:
         return name in self._wanted
 
-    def watch_splits(self, conversions: list[Any]) -> None:
+    def watch_splits(self, conversions: Conversions) -> None:
         """Transformers asks only about the first piece of a tensor that it splits, such as QKV."""
         for conversion in conversions:
             if isinstance(conversion, WeightConverter):
@@ -96,16 +82,11 @@ class CompressWeights(ConversionOps):
                 stored = self._store(name, value[0] if isinstance(value, list) else value)
                 if name not in stored:
                     missing_keys.difference_update(self.targets[name].group)
-                results.update(self._spilled(stored))
+                results.update(stored)
         except Exception as error:
             self._error = error
             return _Failure(error)
         return results
-
-    def _spilled(self, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        if self._spill_folder is None:
-            return tensors
-        return {name: spill(tensor, self._spill_folder) for name, tensor in tensors.items()}
 
     def _store(self, name: str, weight: Any) -> dict[str, torch.Tensor]:
         if name not in self.targets:
@@ -115,33 +96,22 @@ class CompressWeights(ConversionOps):
         if any(map(is_sharded, slots)) and any(slot.is_embedding for slot in slots):
             return self._leave_dense(name, weight, slots, SHARDED)
         empty: Any = target.slot.weight
-        check_shape(
-            name, weight.shape, (empty.to_local() if is_sharded(target.slot) else empty).shape
-        )
+        expected = (empty.to_local() if is_sharded(target.slot) else empty).shape
+        check_shape(name, weight.shape, expected)
         if target.group in self._tied:
             _check_tied(weight, self._tied[target.group], target.group)
             return {}
-        try:
-            if isinstance(weight, StillQuantized):
-                compressed: CompressedTensor | None = _with_codes(weight.weight, target)
-            else:
-                matrix = self._prune(
-                    name, weight.mT if target.slot.is_transposed else weight, target
-                )
-                compressed = try_compress(matrix, target.format, self._wants_fused(slots))
-        except FormatError as error:
-            layer_name = name.removesuffix(".weight")
-            raise FormatError(
-                f"Cannot compress {layer_name}: {error} "
-                f'To leave this layer dense, pass ignore=["{layer_name}"].'
-            ) from None
-        if compressed is None:
+
+        matrix = self._pruned_matrix(name, weight, target)
+        fused = self._matmul == FUSED and any(slot.is_linear for slot in slots)
+        if (compressed := encode(name, matrix, target.format, target.is_strict, fused)) is None:
             pruned = (matrix.mT if target.slot.is_transposed else matrix).contiguous()
             return self._leave_dense(name, pruned, slots, why_no_gain(matrix.dtype))
         for slot in slots:
             note_dense(slot, None)
             # Transformers places the payloads itself, on a device or on disk.
-            slot.compress(compressed.to("meta"), weight.dtype, self._matmul)
+            dtype = self._compute_dtypes.get(name, weight.dtype)
+            slot.compress(compressed.to("meta"), dtype, self._matmul)
         if len(slots) > 1:
             self._tied[target.group] = compressed
             tie_payloads(self._model)
@@ -149,8 +119,17 @@ class CompressWeights(ConversionOps):
         payloads = compressed.payloads.items()
         return {payload_name(key, part): data for key in target.group for part, data in payloads}
 
-    def _wants_fused(self, slots: list[Slot]) -> bool:
-        return self._matmul == FUSED and any(slot.is_linear for slot in slots)
+    def _pruned_matrix(self, name: str, weight: Any, target: Target) -> Any:
+        """The weight as [..., outputs, inputs]. An 8-bit one stays codes and scales."""
+        transposed = target.slot.is_transposed
+        if isinstance(weight, StillQuantized):
+            if target.prune is not None:
+                raise cannot_prune_codes(name)
+            return weight.weight.t() if transposed else weight.weight
+        if target.prune is not None and is_sharded(target.slot):
+            why = "a rank cannot prune its own slice. Prune and save the model first."
+            raise cannot_compress(name, why)
+        return self._pruner.prune(name, weight.mT if transposed else weight, target.prune)
 
     @staticmethod
     def _leave_dense(name: str, weight: Any, slots: list[Slot], reason: str) -> dict[str, Any]:
@@ -158,38 +137,10 @@ class CompressWeights(ConversionOps):
             note_dense(slot, reason)
         return {name: weight}
 
-    def _prune(self, name: str, matrix: torch.Tensor, target: Target) -> torch.Tensor:
-        if target.prune is None:
-            return matrix
-        if is_sharded(target.slot):
-            raise FormatError("a rank cannot prune its own slice. Prune and save the model first.")
-        if reason := parse_sparsity(target.prune).why_unfit(*matrix.shape[-2:]):
-            self._unpruned.append(f"{name.removesuffix('.weight')} ({reason})")
-            return matrix
-        if matrix.dim() == 2:
-            return prune_by_magnitude(matrix, target.prune)
-        pruned = matrix.new_empty(matrix.shape)
-        for expert, own in zip(matrix, pruned, strict=True):
-            own.copy_(prune_by_magnitude(expert, target.prune))
-        return pruned
-
-    def finish(self, model: Any) -> None:
-        if self._error is not None:  # In case a later Transformers never reads the _Failure.
+    def finish(self) -> None:
+        if self._error is not None:  # A later Transformers might never read the _Failure.
             raise self._error
-        if self._unpruned:
-            warn(f"{len(self._unpruned)} layers were not pruned, first {self._unpruned[0]}.")
-        if not compressed_slots(model):
-            reasons = Counter(filter(None, map(why_dense, weight_slots(model).values())))
-            told = [f"{count} layers stay dense: {why}" for why, count in reasons.most_common(1)]
-            warn(f"nothing was compressed. {''.join(told) or 'It has no Linear or Conv1D layers'}.")
-
-
-def _with_codes(weight: Quantized, target: Target) -> CompressedTensor:
-    if target.prune is not None:
-        raise FormatError("an 8-bit weight cannot be pruned. Decompress the model first.")
-    if target.format != AUTO and weight.codes.dtype not in FORMATS[target.format].dtypes:
-        raise FormatError(f'{target.format} cannot hold 8-bit weights. Use format="auto".')
-    return compress_quantized(weight.t() if target.slot.is_transposed else weight, target.format)
+        self._pruner.warn_of_unfit()
 
 
 def _check_tied(weight: torch.Tensor, held: CompressedTensor, group: tuple[str, ...]) -> None:

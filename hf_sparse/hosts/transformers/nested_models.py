@@ -1,39 +1,46 @@
 """A dense model may be saved with a compressed one inside. Only that part's config then says so."""
 
 from collections.abc import Collection, Iterator
-from typing import Any, NamedTuple
 
-from hf_sparse.checkpoint.checksums import TABLE
-from hf_sparse.checkpoint.manifest import Manifest
+from transformers import PreTrainedConfig
+
+from hf_sparse.checkpoint.contents import Contents
+from hf_sparse.checkpoint.manifest import OF_FILES, Manifest
+from hf_sparse.checkpoint.names import RECORD_PREFIX, TABLE
 from hf_sparse.checkpoint.tensors import Tensors
+from hf_sparse.errors import CheckpointError
 from hf_sparse.formats import Stored
 from hf_sparse.hosts.transformers.config import SparseConfig, saved_settings
+from hf_sparse.model.settings import Settings
 from hf_sparse.nn.module import payload_name
 
 
-def compressed_parts(config: Any) -> Iterator[tuple[str, Any]]:
-    """The name and config of each."""
+def compressed_parts(config: PreTrainedConfig) -> Iterator[tuple[str, PreTrainedConfig]]:
+    """The name and the config of each compressed model inside this one."""
     for name in config.sub_configs:
         if (part := getattr(config, name, None)) is not None:
             yield from [(name, part)] if saved_settings(part) else compressed_parts(part)
 
 
-class Contents(NamedTuple):
-    """What one of our own checkpoints holds."""
-
-    stored: Tensors
-    manifest: Manifest
-    has_checksums: bool  # A dense model that saves a compressed part of itself writes none.
-
-
-def contents_of(config: Any, manifest: Manifest, stored: Tensors) -> Contents:
+def contents_of(config: PreTrainedConfig, settings: Settings, stored: Tensors) -> Contents:
+    """What a checkpoint holds, whether a command, a model or the model around it wrote it."""
+    manifest = settings.manifest or {}
+    if contents := Contents.recorded(stored):
+        contents.check_manifest(manifest)
+        return contents
+    if settings.manifest_version == OF_FILES:
+        file = next((lazy.file for lazy in stored.values()), "the checkpoint")
+        raise CheckpointError(
+            f"The manifest in config.json has version {OF_FILES}, but {file} lacks the "
+            f"{RECORD_PREFIX}* that goes with it. Upgrade hf_sparse, or get the checkpoint again."
+        )
     # With the table, we saved the whole, and a part's settings are left from saving that part.
     of_parts = {} if TABLE in stored else _manifest_of_parts(config, stored)
     return Contents(stored, of_parts or manifest, not of_parts)
 
 
-def _manifest_of_parts(config: Any, keys: Collection[str]) -> Manifest:
-    """With each part's weights under the names that they have among the files' `keys`."""
+def _manifest_of_parts(config: PreTrainedConfig, keys: Collection[str]) -> Manifest:
+    """One manifest for all parts, under the names that their weights have among `keys`."""
     whole: Manifest = {}
     for name, part in compressed_parts(config):
         own = SparseConfig.from_dict(saved_settings(part) or {}).manifest or {}

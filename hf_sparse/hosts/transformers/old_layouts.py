@@ -8,20 +8,24 @@ then replaced wherever it was put.
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import nn
+from transformers import PreTrainedModel
 
 from hf_sparse.checkpoint.payloads import Found
-from hf_sparse.checkpoint.writer import spill
+from hf_sparse.checkpoint.spill import spill
 from hf_sparse.formats import CompressedTensor, upgrade
+from hf_sparse.hosts.transformers.accelerate_internals import (
+    forget_tied_addresses,
+    replace_offloaded,
+)
 from hf_sparse.hosts.transformers.ties import tie_payloads, untie_payloads
 from hf_sparse.nn.module import payload_name
 from hf_sparse.nn.slots import Slot, compressed_slots
 
 
-def upgrade_weights(model: Any, found: Mapping[str, Found]) -> None:
+def upgrade_weights(model: PreTrainedModel, found: Mapping[str, Found]) -> None:
     """`found` has the files' weights, by the model's names."""
     groups: dict[int, tuple[Found, list[Slot]]] = {}
     compressed = compressed_slots(model)
@@ -43,9 +47,8 @@ def _free(slots: list[Slot]) -> None:
     for slot in slots:
         for payload in slot.stored.payloads.values():
             payload.data = payload.new_empty(0)
-        for hook in _hooks(slot) if len(slots) > 1 else ():
-            # accelerate knows tied tensors by their addresses, which others may now be given.
-            (getattr(hook, "tied_params_map", None) or {}).clear()
+        if len(slots) > 1:
+            forget_tied_addresses(slot.module)
 
 
 def _replace(slots: list[Slot], new: CompressedTensor) -> None:
@@ -53,36 +56,15 @@ def _replace(slots: list[Slot], new: CompressedTensor) -> None:
     olds = [slot.stored for slot in slots]
     placed: dict[int, CompressedTensor] = {}
     for slot, old in zip(slots, olds, strict=True):
-        for hook in _hooks(slot):
-            if getattr(hook, "offload", False):
-                _offload(hook, slot.attribute, old, new)
+        names = [payload_name(slot.attribute, part) for part in old.payloads]
+        payloads = {payload_name(slot.attribute, p): own for p, own in new.payloads.items()}
+        replace_offloaded(slot.module, names, payloads, _on_disk)
         identity = id(old.ordered_payloads()[0])
         if identity not in placed:
             placed[identity] = new.to(old.device)
             for part, payload in placed[identity].payloads.items():
                 placed[identity].payloads[part] = nn.Parameter(payload, requires_grad=False)
         slot.replace(placed[identity])
-
-
-def _hooks(slot: Slot) -> list[Any]:
-    hook = getattr(slot.module, "_hf_hook", None)
-    return list(getattr(hook, "hooks", [hook])) if hook else []
-
-
-def _offload(hook: Any, attribute: str, old: CompressedTensor, new: CompressedTensor) -> None:
-    """Gives accelerate the new payloads to fetch for each forward pass, in place of the old."""
-    loader, prefix = hook.weights_map.dataset, hook.weights_map.prefix
-    names = [payload_name(attribute, part) for part in old.payloads]
-    is_on_disk = prefix + names[0] in loader.index
-    for name in names:
-        for table in (loader.state_dict, loader.index):
-            table.pop(prefix + name, None)
-        hook.original_devices.pop(name)
-    for part, payload in new.payloads.items():
-        name = payload_name(attribute, part)
-        own = _on_disk(payload, loader.save_folder) if is_on_disk else payload
-        loader.state_dict[prefix + name], hook.original_devices[name] = own, own.device
-    loader.all_keys = list({**loader.state_dict, **loader.index})
 
 
 def _on_disk(payload: torch.Tensor, offload_folder: str | None) -> torch.Tensor:

@@ -2,13 +2,15 @@
 
 import copy
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import nn
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
+    PrefixChange,
     WeightConverter,
     rename_source_key,
     revert_weight_conversion,
@@ -17,37 +19,58 @@ from transformers.core_model_loading import (
 from hf_sparse.checkpoint.mismatches import check_shape
 from hf_sparse.checkpoint.tensors import Lazy
 from hf_sparse.errors import CheckpointError
+from hf_sparse.hosts.transformers import internals
 from hf_sparse.hosts.transformers.key_mapping import without_converters
 
-# Buffers that older releases of Transformers saved, and that models now compute.
+# Older releases of Transformers saved these buffers, which models now compute.
 _ONCE_SAVED = (r"rotary_emb\.inv_freq$", r"(^|\.)position_ids$", r"\.masked_bias$")
 
 
-def empty_model(model_class: Any, config: Any, trusted: bool | None, revision: str | None) -> Any:
-    """`revision` is that of the model's own code, if it has any."""
+def empty_model(
+    model_class: Any, config: PreTrainedConfig, trusted: bool | None, revision: str | None
+) -> PreTrainedModel:
+    """A model on the meta device. `revision` is that of its own code, if it has any."""
     remote = str(getattr(config, "auto_map", {}).get(model_class.__name__, "--"))
     pinned = {"code_revision": revision} if trusted and revision and "--" not in remote else {}
     with torch.device("meta"):
-        if issubclass(model_class, nn.Module):
-            return model_class._from_config(copy.deepcopy(config))
+        if issubclass(model_class, PreTrainedModel):
+            return internals.from_config(model_class, config)
         return model_class.from_config(copy.deepcopy(config), trust_remote_code=trusted, **pinned)
 
 
 class Outline:
     """Files may use names that Transformers has since changed, or fuse or split tensors."""
 
-    def __init__(self, model: Any, key_mapping: dict[str, str] | None = None) -> None:
+    def __init__(self, model: PreTrainedModel, key_mapping: dict[str, str] | None = None) -> None:
         self.model = model
         self.conversions = get_model_conversion_mapping(model, key_mapping)
         self._renamings = without_converters(self.conversions)
         self._own = self._known = model.state_dict()
-        as_saved = revert_weight_conversion(model, dict(self._own))
+        self._seen_keys: set[str] = set()
+        self._name_as_saved()
+
+    def keep_prefixes_of(self, keys: Iterable[str]) -> None:
+        """Has saved names keep a prefix that these have and the model drops, as a dense save does.
+
+        Transformers 4 needs Gemma 3's `vision_model.`, for example.
+        """
+        table = get_model_conversion_mapping(self.model, add_legacy=False)
+        if any(isinstance(entry, PrefixChange) for entry in table):
+            self._seen_keys.update(keys)
+            for key in self._seen_keys:
+                rename_source_key(key, without_converters(table), [])  # type: ignore[arg-type]
+            used = [e for e in table if not isinstance(e, PrefixChange) or e.was_used()]
+            internals.set_used_conversions(self.model, used)
+            self._name_as_saved()
+
+    def _name_as_saved(self) -> None:
+        as_saved = revert_weight_conversion(self.model, dict(self._own))
         self._as_saved = {self.renamed(key): tensor for key, tensor in as_saved.items()}
         self._saved_names = {self.renamed(key): key for key in as_saved}
         self._known = self._as_saved | self._own
 
     def renamed(self, key: str) -> str:
-        """As the model names it, but for any fusing or splitting."""
+        """The model's name for the tensor, but for any fusing or splitting."""
         prefix = self.model.base_model_prefix
         name = rename_source_key(key, self._renamings, [], prefix, self._known)[0]
         if name not in self._known and key in self._known:
@@ -55,7 +78,7 @@ class Outline:
         return name
 
     def saved_name(self, key: str) -> str | None:
-        """As `save_pretrained` names it, or None if the model has no use for it."""
+        """The name that `save_pretrained` gives it, or None if the model has no use for it."""
         name = self.renamed(key)
         return self._saved_names.get(name, name if name in self._own else None)
 
@@ -65,10 +88,8 @@ class Outline:
 
     def may_be_missing(self, name: str) -> bool:
         """Whether the model computes this tensor if the files lack it."""
-        is_never_saved = name in (self.model._keys_to_ignore_on_save or ())
-        return is_never_saved or _matches_any(
-            self.model._keys_to_ignore_on_load_missing or (), name
-        )
+        is_never_saved = name in internals.never_saved(self.model)
+        return is_never_saved or _matches_any(internals.expected_to_be_missing(self.model), name)
 
     def shape_of(self, key: str) -> tuple[int, ...] | None:
         name = self.renamed(key)
@@ -88,7 +109,7 @@ class Outline:
         return name in self._own and (name not in self._as_saved or self.own_name(key) is None)
 
     def is_only_in_the_model(self, key: str) -> bool:
-        """As `is_converted`, but the files' form has another name too."""
+        """Whether it is converted, and the files' form has another name too."""
         return self.is_converted(key) and self.renamed(key) not in self._as_saved
 
     def layer_of(self, name: str) -> nn.Module | None:
@@ -99,7 +120,7 @@ class Outline:
         """Raises where Transformers would make a weight up, or drop one."""
         model, found = self.model, {self.renamed(key): key for key in tensors}
         remedy = "Copy or download it again, and use the config that belongs to these weights."
-        spare = (*(model._keys_to_ignore_on_load_unexpected or ()), *_ONCE_SAVED)
+        spare = (*internals.expected_to_be_unused(model), *_ONCE_SAVED)
         for key in tensors:
             name = self.renamed(key)
             if found[name] != key:
@@ -124,5 +145,5 @@ class Outline:
                 raise CheckpointError(f"{source} lacks {name}. {remedy}")
 
 
-def _matches_any(patterns: Any, *names: str) -> bool:
+def _matches_any(patterns: Iterable[str], *names: str) -> bool:
     return any(re.search(pattern, name) for pattern in patterns for name in names)

@@ -8,18 +8,21 @@ from pathlib import Path
 from typing import Any
 
 import transformers
-from transformers import GenerationConfig
+from transformers import GenerationConfig, PreTrainedConfig
 from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME
 
 from hf_sparse import limits
-from hf_sparse.checkpoint.location import HUB_ARGUMENTS, Location, open_dense, open_shards
+from hf_sparse.checkpoint.contents import Contents
+from hf_sparse.checkpoint.location import HUB_ARGUMENTS, Location, open_shards
+from hf_sparse.checkpoint.reader import open_dense
 from hf_sparse.checkpoint.tensors import Tensors
 from hf_sparse.errors import CheckpointError
-from hf_sparse.hosts.transformers import dense_tensors as native
 from hf_sparse.hosts.transformers.config import SparseConfig, saved_settings
-from hf_sparse.hosts.transformers.nested_models import Contents, compressed_parts, contents_of
+from hf_sparse.hosts.transformers.config_checks import check_loadable
+from hf_sparse.hosts.transformers.dense_tensors import from_other_project, from_saved_model
+from hf_sparse.hosts.transformers.nested_models import compressed_parts, contents_of
 from hf_sparse.hosts.transformers.outline import Outline, empty_model
-from hf_sparse.interop import recognition as foreign
+from hf_sparse.interop.recognition import FOREIGN_KEYS, Foreign, recognise
 
 _LAYER_COUNT = re.compile(r"(n|num|encoder|decoder)_(\w+_)?(layer|block)s?|depth")
 _FOR_REMOTE_CODE = ("code_revision", "trust_remote_code")
@@ -28,11 +31,11 @@ _NOT_FOR_THE_CONFIG = ("quantization_config", "dtype", "torch_dtype", "attn_impl
 
 @dataclasses.dataclass
 class Checkpoint:
-    """For a foreign checkpoint, `config` is the dense model's."""
+    """A model's files and its config. For a foreign checkpoint, that is the dense model's."""
 
     location: Location
-    config: Any
-    foreign: foreign.Foreign | None
+    config: PreTrainedConfig
+    foreign: Foreign | None
     trust_remote_code: bool | None = None
     auto_class: Any = None
     key_mapping: dict[str, str] | None = None
@@ -54,7 +57,7 @@ class Checkpoint:
         if self.auto_class is not None:
             return self.auto_class
         if self.foreign and type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-            return transformers.AutoModelForCausalLM  # As DFloat11's own reader assumes.
+            return transformers.AutoModelForCausalLM  # DFloat11's own reader assumes so too.
         raise CheckpointError(
             f"config.json names no architecture that Transformers has ({config.architectures}). "
             'Set "architectures" there, or pass auto_class, such as AutoModelForCausalLM.'
@@ -64,22 +67,22 @@ class Checkpoint:
     def outline(self) -> Outline:
         return self.outline_for(self.saving_class, self.config)
 
-    def outline_for(self, model_class: Any, config: Any) -> Outline:
+    def outline_for(self, model_class: Any, config: PreTrainedConfig) -> Outline:
         revision = self.code_revision or self.location.hub.get("revision")
         model = empty_model(model_class, config, self.trust_remote_code, revision)
         return Outline(model, self.key_mapping)
 
     @functools.cached_property
     def contents(self) -> Contents | None:
-        """If it is one of our own."""
+        """What it holds, if it is one of our own."""
         if not (saved := saved_settings(self.config)):
             return None
-        manifest = SparseConfig.from_dict(saved).manifest or {}
+        settings = SparseConfig.from_dict(saved)
         stored = open_shards(self.location.weight_files(), self.location.name)
-        return contents_of(self.config, manifest, stored)
+        return contents_of(self.config, settings, stored)
 
-    def generation_config(self) -> Any:
-        """As `from_pretrained` finds it: older models have their settings in config.json."""
+    def generation_config(self) -> GenerationConfig:
+        """Finds it as `from_pretrained` does. Older models have their settings in config.json."""
         if path := self.location.file(GENERATION_CONFIG_NAME):
             return GenerationConfig.from_pretrained(Path(path).parent)
         if "model_type" in (self.location.read_json(CONFIG_NAME) or {}):
@@ -93,11 +96,14 @@ class Checkpoint:
 
     @functools.cached_property
     def tensors(self) -> Tensors:
-        """The dense model's, under the names that they have in the files."""
+        """The dense model's tensors, under the names that they have in the files."""
         if self.foreign:
-            return foreign.dense_tensors(self.foreign, self.location, self.outline)
+            return from_other_project(self.foreign, self.location, self.outline)
+        if self.contents and self.contents.records:
+            check_loadable(self.contents)
+            return self.contents.source_tensors()
         if self.contents:
-            tensors = native.dense_tensors(self.contents, self.outline)
+            tensors = from_saved_model(self.contents, self.outline)
             self.outline.check_complete(tensors, self.location.name)
             return tensors
         return open_dense(self.location.weight_files(pickles=True))
@@ -107,7 +113,7 @@ def open_checkpoint(name: str, kwargs: dict[str, Any], auto_class: Any = None) -
     """Takes `config`, and arguments that change it such as `num_labels`, out of `kwargs`."""
     location = Location(name, {key: kwargs[key] for key in HUB_ARGUMENTS if key in kwargs})
     own, given = location.read_json(CONFIG_NAME) or {}, kwargs.pop("config", None)
-    if given is None and "model_type" not in own and foreign.recognise(location, own):
+    if given is None and "model_type" not in own and recognise(location, own):
         raise CheckpointError(
             f"{name} does not say what model it holds: it has no model_type in a config.json. Pass "
             "the dense model's config as config= (--base NAME on the command line)."
@@ -120,17 +126,23 @@ def open_checkpoint(name: str, kwargs: dict[str, Any], auto_class: Any = None) -
     if isinstance(saved := own.get("quantization_config"), dict) and "manifest" in saved:
         SparseConfig.from_dict(saved)  # Some damage would trip Transformers first.
     config = _config(location, given, kwargs)
-    kind = foreign.recognise(location, own, config.to_dict() if given is not None else {})
+    kind = recognise(location, own, config.to_dict() if given is not None else {})
     if kind:
-        foreign.forget_settings(config)
+        _forget_foreign_settings(config)
     elif not saved_settings(config) and (part := next(compressed_parts(config), None)):
-        config.quantization_config = saved_settings(part[1])  # Or no quantizer might start.
+        config.quantization_config = saved_settings(part[1])  # Otherwise no quantizer starts.
     options = {key: kwargs.get(key) for key in (*_FOR_REMOTE_CODE, "key_mapping")}
     return Checkpoint(location, config, kind, auto_class=auto_class, **options)
 
 
+def _forget_foreign_settings(config: PreTrainedConfig) -> None:
+    for part in (config, config.get_text_config()):
+        for key in FOREIGN_KEYS:
+            vars(part).pop(key, None)
+
+
 def _most_layers(config: dict[str, Any]) -> int:
-    """From the JSON, since building a config already takes time for each layer."""
+    """Counts in the JSON, since building a config already takes time for each layer."""
     most, parts = 0, [config]
     while parts:
         for key, value in parts.pop().items():
@@ -141,8 +153,8 @@ def _most_layers(config: dict[str, Any]) -> int:
     return most
 
 
-def _config(location: Location, given: Any, kwargs: dict[str, Any]) -> Any:
-    if isinstance(given, transformers.PreTrainedConfig):
+def _config(location: Location, given: Any, kwargs: dict[str, Any]) -> PreTrainedConfig:
+    if isinstance(given, PreTrainedConfig):
         return copy.deepcopy(given)
     access: dict[str, Any] = {key: kwargs[key] for key in _FOR_REMOTE_CODE if key in kwargs}
     kept = {*HUB_ARGUMENTS, *access, *_NOT_FOR_THE_CONFIG}

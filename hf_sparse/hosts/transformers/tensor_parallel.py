@@ -6,20 +6,27 @@ from typing import Any
 
 import torch
 from torch import nn
+from transformers import PreTrainedModel
 
 from hf_sparse.checkpoint.payloads import Found
-from hf_sparse.errors import FormatError
-from hf_sparse.formats import AUTO, try_compress, upgrade
-from hf_sparse.hosts.transformers.load_compressed import planned_dtype
-from hf_sparse.hosts.transformers.ties import tie_payloads, tied_groups
+from hf_sparse.formats import AUTO, upgrade
+from hf_sparse.hosts.transformers import internals
+from hf_sparse.hosts.transformers.ties import tie_payloads
 from hf_sparse.model.dense_reasons import note_dense
-from hf_sparse.model.selection import SHARDED, is_sharded
+from hf_sparse.model.encoding import encode
+from hf_sparse.model.ties import compress_tied, tied_groups
 from hf_sparse.nn.functional import FUSED
 from hf_sparse.nn.module import to_dense
-from hf_sparse.nn.slots import weight_slots
+from hf_sparse.nn.slots import Slot, weight_slots
+
+SHARDED = "its slice on this rank is not compressed"
 
 
-def is_distributed(model: Any) -> bool:
+def is_sharded(slot: Slot) -> bool:
+    return hasattr(slot.module._parameters.get(slot.attribute), "device_mesh")
+
+
+def is_distributed(model: PreTrainedModel) -> bool:
     settings = getattr(model.config, "distributed_config", None)
     if settings is None or isinstance(settings, Mapping):  # That is only a saved record.
         return False
@@ -32,7 +39,7 @@ def is_distributed(model: Any) -> bool:
     return True
 
 
-def follow_class_changes(model: Any) -> None:
+def follow_class_changes(model: PreTrainedModel) -> None:
     """Tensor parallelism wraps each module's forward method before its weight is compressed."""
     for slot in weight_slots(model).values():
         slot.module.forward = functools.partial(_current_forward, slot.module)
@@ -45,15 +52,15 @@ def _current_forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
 class Reslicing:
     """Loads a compressed checkpoint's weights once Transformers has sliced the empty model."""
 
-    def __init__(self, model: Any, found: Mapping[str, Found]) -> None:
+    def __init__(self, model: PreTrainedModel, found: Mapping[str, Found]) -> None:
         self._found = found
         # Transformers would take them to be missing, and fill them at random.
         self._hook = model.register_state_dict_post_hook(functools.partial(_hide, set(found)))
         for name in found:
             module = model.get_submodule(name.rpartition(".")[0])
-            module._is_hf_initialized = getattr(module, "bias", None) is None
+            internals.mark_initialized(module, getattr(module, "bias", None) is None)
 
-    def finish(self, model: Any, matmul: str) -> None:
+    def finish(self, model: PreTrainedModel, matmul: str) -> None:
         from torch.distributed.tensor import DTensor
         from transformers.distributed.sharding_utils import DtensorShardOperation
 
@@ -68,7 +75,7 @@ class Reslicing:
             done.update(group)
             own = [slots[key] for key in group]
             empty: Any = own[0].weight
-            dtype, stored = planned_dtype(model, name, empty.dtype), found.read()
+            dtype, stored = internals.planned_dtype(model, name, empty.dtype), found.read()
             if not stored.is_current and not any(map(is_sharded, own)):
                 stored = upgrade(stored)
             stored = stored.to(device)
@@ -78,7 +85,9 @@ class Reslicing:
                 del whole
                 sliced = None
                 if not any(slot.is_embedding for slot in own):
-                    sliced = _encode(piece.mT if own[0].is_transposed else piece, found, matmul)
+                    matrix = piece.mT if own[0].is_transposed else piece
+                    format = AUTO if found.entry.scaling else found.entry.format
+                    sliced = encode(name, matrix, format, is_strict=False, fused=matmul == FUSED)
                 if sliced is None:
                     layout = {"shape": empty.shape, "stride": empty.stride()}
                     local = piece.to(dtype, copy=True, memory_format=torch.contiguous_format)
@@ -88,29 +97,19 @@ class Reslicing:
                     _set_dense(own, nn.Parameter(weight))
                     continue
                 stored = sliced
-            for slot in own:
-                slot.compress(stored, dtype, matmul)
-                stored = slot.stored
+            compress_tied(own, stored, dtype, matmul)
         tie_payloads(model)
         model.tie_weights()
 
 
-def _encode(matrix: torch.Tensor, found: Found, matmul: str) -> Any:
-    """In the format that it was saved in, if the slice fits that."""
-    if found.entry.scaling is None:
-        try:
-            return try_compress(matrix, found.entry.format)
-        except FormatError:
-            pass
-    return try_compress(matrix, AUTO, matmul == FUSED)
-
-
-def _set_dense(slots: list[Any], weight: nn.Parameter) -> None:
+def _set_dense(slots: list[Slot], weight: nn.Parameter) -> None:
     for slot in slots:
         slot.module._parameters[slot.attribute] = weight
         note_dense(slot, SHARDED)
 
 
-def _hide(names: set[str], model: Any, state_dict: dict[str, Any], prefix: str, _: Any) -> None:
+def _hide(
+    names: set[str], model: PreTrainedModel, state_dict: dict[str, Any], prefix: str, _: Any
+) -> None:
     for name in names:
         del state_dict[prefix + name]

@@ -11,7 +11,7 @@ from hf_sparse.bits.views import ceil_div, dtype_name
 from hf_sparse.checkpoint.tensors import Lazy, Tensors
 from hf_sparse.errors import REMEDY, CheckpointError
 from hf_sparse.formats import CODE_DTYPES, SCALE_DTYPES, Quantized, Spec
-from hf_sparse.matching import matches
+from hf_sparse.matching import REGEX_PREFIX, matches
 
 # The library's models refuse some fields that its older releases wrote. These are all that matter.
 _FIELDS = ("num_bits", "type", "symmetric", "strategy", "group_size", "block_structure")
@@ -40,9 +40,9 @@ def with_scales(stored: Tensors, groups: Mapping[str, Any], layer_of: LayerOf) -
             continue
         layer = layer_of(name) or nn.Linear(1, 1, device="meta")  # Such as one of fused experts.
         # In the library's order, but with a limit on the time that a pattern may take.
-        patterns = sorted(str(target) for target in schemes if str(target).startswith("re:"))
+        patterns = sorted(p for p in map(str, schemes) if p.startswith(REGEX_PREFIX))
         targets = [name] if name in schemes else []
-        targets += [p for p in patterns if matches(p.removeprefix("re:"), name, whole=False)]
+        targets += [p for p in patterns if matches(p, name)]
         targets += match_targets(name, layer, [str(t) for t in schemes if t not in patterns])
         if scale is None or not targets:
             lacking = "its weight_scale" if scale is None else "a scheme in config.json"

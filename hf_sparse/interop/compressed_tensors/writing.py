@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from hf_sparse.bits.views import count_nonzero
+from hf_sparse.checkpoint.shards import write_shards
 from hf_sparse.checkpoint.tensors import Tensors
-from hf_sparse.checkpoint.writer import write_shards
 from hf_sparse.errors import warn
 from hf_sparse.interop.compressed_tensors.bitmasks import bitmask_parts, two_four_parts
 from hf_sparse.interop.compressed_tensors.settings import BITMASK, DENSE, QUANT_METHOD, TWO_FOUR
@@ -23,7 +23,7 @@ def write(
     layers: Mapping[str, str],
     candidates: Collection[str],
     folder: Path,
-    shard_size: int,
+    shard_size: str,
     progress: Callable[[Iterable[Any]], Iterable[Any]],
 ) -> dict[str, Any]:
     """Returns what belongs in config.json.

@@ -11,7 +11,7 @@ from hf_sparse.checkpoint.tensors import Lazy, Tensors, add_decoded, take_parts
 from hf_sparse.errors import CheckpointError
 from hf_sparse.formats import Spec
 from hf_sparse.interop.dfloat11.unit import PARTS, Geometry, Unit
-from hf_sparse.matching import matches
+from hf_sparse.matching import matches_regex
 
 CONFIG_KEY = "dfloat11_config"
 MARK = ".encoded_exponent"
@@ -52,7 +52,7 @@ def _members(
     if shape_of(own) is not None and own not in stored:
         return [own]
     for pattern, members in patterns.items():
-        if matches(pattern, unit, whole=True):
+        if matches_regex(pattern, unit, whole=True):
             return [f"{unit}.{member}.weight" for member in members] or [own]
     raise CheckpointError(
         f"Nothing says which layers the DFloat11 unit {unit} holds, or in what order. Put the "

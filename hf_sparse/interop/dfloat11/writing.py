@@ -11,8 +11,9 @@ import numpy as np
 import torch
 
 from hf_sparse.bits.views import dtype_name
+from hf_sparse.checkpoint.shards import write_file, write_shards
+from hf_sparse.checkpoint.spill import spill
 from hf_sparse.checkpoint.tensors import Tensors
-from hf_sparse.checkpoint.writer import spill, write_file, write_shards
 from hf_sparse.errors import FormatError
 from hf_sparse.interop.dfloat11.reading import CONFIG_KEY
 from hf_sparse.interop.dfloat11.unit import Geometry, encode_unit
@@ -29,7 +30,7 @@ def write(
     linears: Collection[str],
     tables: Collection[str],
     folder: Path,
-    shard_size: int,
+    shard_size: str,
     progress: Progress,
 ) -> dict[str, Any]:
     """Returns what belongs in config.json.

@@ -1,0 +1,184 @@
+"""`hf-sparse compress`: writes each file of a source again, with its matrices compressed."""
+
+import copy
+import functools
+from collections import Counter
+from pathlib import Path
+
+import torch
+
+from hf_sparse.checkpoint.compressed_file import Encode, Written, open_file, write_compressed
+from hf_sparse.checkpoint.dense_file import DenseFile, Progress
+from hf_sparse.checkpoint.location import CONFIG_NAME
+from hf_sparse.checkpoint.manifest import OF_FILES, Dense, Manifest
+from hf_sparse.checkpoint.names import LISTING_NAME
+from hf_sparse.checkpoint.record import Context, Record
+from hf_sparse.checkpoint.tensors import main_dtype
+from hf_sparse.convert.choices import Choices
+from hf_sparse.convert.compare import differences
+from hf_sparse.convert.destination import Destination, place_in, write_files
+from hf_sparse.convert.inspect import report_on_written
+from hf_sparse.convert.listing import KEPT_NAMES, File, Listing, content_of, sha256_of
+from hf_sparse.convert.original import Original
+from hf_sparse.convert.plan import GroupPlan, Planner, config_text, quantized_by
+from hf_sparse.convert.progress import progress_bar
+from hf_sparse.convert.reading import read_original
+from hf_sparse.convert.result import Result, result_of
+from hf_sparse.convert.source import Source
+from hf_sparse.errors import CheckpointError
+from hf_sparse.formats import FORMATS, Stored
+from hf_sparse.hub.origin import origin_at, public_name
+from hf_sparse.model.dense_reasons import why_no_gain
+from hf_sparse.model.settings import CONFIG_KEY, Settings
+
+
+def compress(
+    source: Source,
+    destination: Destination,
+    settings: Settings,
+    embeddings: bool | None = None,
+    dtype: torch.dtype | None = None,
+    verify: bool = True,
+) -> Result:
+    """By default the embeddings are compressed only if the source has them so.
+
+    With `verify`, every file is read back and decoded before the result takes its place.
+    """
+    destination.check(source)
+    planner = Planner(source, read_original(source, destination.path), dtype)
+    settings = copy.copy(settings)
+    settings.embeddings = planner.has_compressed_ends() if embeddings is None else embeddings
+    plans = planner.plan(settings, embeddings, destination.max_shard_size)
+    with destination.staged(planner.original) as path:
+        return write_planned(source, planner, plans, settings, path, verify)
+
+
+def write_planned(
+    source: Source,
+    planner: Planner,
+    plans: list[GroupPlan],
+    settings: Settings,
+    result: Path,
+    verify: bool,
+) -> Result:
+    original, records = planner.original, dict[str, Record]()
+    rewritten: dict[str, File] = {}
+    manifests: dict[str, Manifest] = {}
+    with progress_bar("Compressing", original.nbytes) as progress:
+        for plan in plans:
+            folder, written = plan.group.folder, _write_group(plan, original, result, progress)
+            records |= {folder + name: own.record for name, own in written.items()}
+            keys = {name: own.keys for name, own in written.items()}
+            if index := plan.group.index_for(keys, sum(own.nbytes for own in written.values())):
+                rewritten[folder + plan.group.name] = index
+            if plan.is_models:
+                listed = manifests.setdefault(folder, {})
+                for own in written.values() if plan.is_main else ():
+                    listed |= own.record.manifest
+    planner.pruner.warn_of_unfit()
+    if verify:
+        _check_written(original, result)
+
+    for folder, manifest in manifests.items():
+        saved = _saved_settings(source, settings, folder, manifest)
+        config = (original.config_in(folder) or {}) | {CONFIG_KEY: saved}
+        rewritten[folder + CONFIG_NAME] = config_text(config)
+    if result.is_dir():
+        listing = _listing(original, records, rewritten)
+        write_files(original.other_files | rewritten | {LISTING_NAME: listing.text()}, result)
+        if verify:
+            _check_copies(listing, result)
+    changes = {name: record.changes for name, record in records.items() if record.changes}
+    notes = [*planner.notes, *_why_all_dense(original, records)]
+    return result_of(original, report_on_written(result, planner.outlines.get("")), changes, notes)
+
+
+def _write_group(
+    plan: GroupPlan, original: Original, result: Path, progress: Progress
+) -> dict[str, Written]:
+    group, texts, method = plan.group, {}, None
+    if group.index is not None:
+        texts[group.name] = group.index
+    if plan.is_models:
+        texts[CONFIG_NAME] = content_of(original.files[group.folder + CONFIG_NAME])
+        method = quantized_by(original.config_in(group.folder) or {})
+    written: dict[str, Written] = {}
+    previous = None
+    for shard, (name, file) in enumerate(group.files.items()):
+        own = {} if shard else texts
+        context = Context(shard, len(group.files), previous, own, plan.is_main, method)
+        is_first = shard == 0 and (plan.is_main or len(original.groups) == 1)
+        path, encoders = place_in(result, group.folder + name), _encoders(file, plan.choices)
+        written[name] = write_compressed(
+            file, path, encoders, context, "" if is_first else name, plan.unplaced, progress
+        )
+        previous = written[name].record.seal
+    return written
+
+
+def _encoders(file: DenseFile, choices: Choices) -> dict[str, Encode | Dense]:
+    chosen = ((key, lazy, choices[key]) for key, lazy in file.tensors.items() if key in choices)
+    return {
+        key: choice if isinstance(choice, Dense) else functools.partial(choice.encode, key, lazy)
+        for key, lazy, choice in chosen
+    }
+
+
+def _saved_settings(
+    source: Source, settings: Settings, folder: str, manifest: Manifest
+) -> dict[str, object]:
+    """A compressed source passes on where it came from, and that it was pruned."""
+    saved = Settings(embeddings=settings.embeddings) if folder else copy.copy(settings)
+    earlier = {} if folder else source.settings or {}
+    saved.base_model = earlier.get("base_model") or public_name(origin_at(source.location))
+    saved.prune = saved.prune or earlier.get("prune") or saved.prune
+    saved.set_manifest(manifest, OF_FILES)
+    return saved.to_dict()
+
+
+def _listing(original: Original, records: dict[str, Record], rewritten: dict[str, File]) -> Listing:
+    others = original.other_files
+    hashes = {name: sha256_of(file) for name, file in others.items()}
+    return Listing(
+        hashes | {name: record.sha256 for name, record in records.items()},
+        sorted(records),
+        {name: sha256_of(file) for name, file in rewritten.items()},
+        {name: content_of(others[name]) for name in KEPT_NAMES if name in others},
+    )
+
+
+def _check_written(original: Original, result: Path) -> None:
+    with progress_bar("Checking", original.nbytes) as progress:
+        for name, source in original.weight_files.items():
+            written = open_file(str(place_in(result, name)))
+            try:
+                written.check(progress)
+            except CheckpointError as error:
+                culprits = differences(written.tensors, source.tensors)
+                raise _not_the_source(*next(culprits, (name, "its hash differs"))) from error
+
+
+def _check_copies(listing: Listing, result: Path) -> None:
+    for name, fault in listing.faults({name: result / name for name in listing.files}).items():
+        raise _not_the_source(name, fault)
+
+
+def _not_the_source(name: str, fault: str) -> CheckpointError:
+    return CheckpointError(
+        f"{name} does not decode to its source: {fault}. Nothing was written. Either the source "
+        "changed meanwhile, or this machine's memory or disk is at fault. If not, please report it."
+    )
+
+
+def _why_all_dense(original: Original, records: dict[str, Record]) -> list[str]:
+    entries = [entry for record in records.values() for entry in record.manifest.values()]
+    if any(isinstance(entry, Stored) for entry in entries):
+        return []
+    dtype = main_dtype(lazy for group in original.groups for lazy in group.tensors.values())
+    reasons = Counter(entry.reason for entry in entries if isinstance(entry, Dense))
+    if not reasons:
+        return ["Nothing was compressed, since it has no matrix that a format can hold."]
+    reason, count = reasons.most_common(1)[0]
+    if dtype not in FORMATS["huffman"].dtypes and reason == why_no_gain(dtype):
+        reason = why_no_gain(dtype, "--dtype bfloat16")
+    return [f"Nothing was compressed. {count} layers stay dense: {reason}."]

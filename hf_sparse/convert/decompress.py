@@ -1,0 +1,37 @@
+"""`hf-sparse decompress`: writes the files that a compressed source was made from."""
+
+from hf_sparse.convert.destination import Destination, place_in, write_files
+from hf_sparse.convert.inspect import report_on_files
+from hf_sparse.convert.original import Original
+from hf_sparse.convert.progress import progress_bar
+from hf_sparse.convert.reading import read_original
+from hf_sparse.convert.result import Result, result_of
+from hf_sparse.convert.source import Source
+from hf_sparse.errors import CheckpointError
+
+
+def decompress(source: Source, destination: Destination) -> Result:
+    """Checks each file against its recorded hash as it writes it."""
+    destination.check(source)
+    original = read_compressed(source)
+    if destination.max_shard_size:
+        original.reshard(destination.max_shard_size)
+    with (
+        destination.staged(original) as result,
+        progress_bar("Decompressing", original.nbytes) as progress,
+    ):
+        for name, file in original.weight_files.items():
+            file.write(place_in(result, name), progress)
+        write_files(original.other_files, result)
+    return result_of(original, report_on_files(original, as_dense=True), original.changes)
+
+
+def read_compressed(source: Source) -> Original:
+    original = read_original(source)
+    if not source.needs_class and not any(file.record for file in original.weight_files.values()):
+        if source.settings:
+            source.checkpoint.contents  # noqa: B018 (It raises, and says what the files lack.)
+        raise CheckpointError(
+            f"{source.name} is not compressed. `hf-sparse compress` makes one that is."
+        )
+    return original

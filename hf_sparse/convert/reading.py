@@ -1,0 +1,45 @@
+"""Finds the original files of any source, with a model's class only where that is needed."""
+
+from pathlib import Path
+
+from hf_sparse.checkpoint.location import CONFIG_NAME, PICKLE_NAMES
+from hf_sparse.checkpoint.names import LISTING_NAME
+from hf_sparse.checkpoint.reader import SUFFIX
+from hf_sparse.convert.original import Original, original_of
+from hf_sparse.convert.source import Source
+from hf_sparse.convert.tree import list_tree
+from hf_sparse.errors import CheckpointError
+
+
+def read_original(source: Source, destination: Path | None = None) -> Original:
+    """An earlier result at `destination` is no part of the source, even if it lies inside."""
+    if source.needs_class:
+        from hf_sparse.convert import through_class  # It imports Transformers.
+
+        return through_class.original_of_compressed(source)
+    is_result = destination is not None and (destination / LISTING_NAME).is_file()
+    tree = list_tree(source.location, destination.resolve() if destination and is_result else None)
+    original = original_of(tree, source.location.is_one_file)
+    has_pickles = any(name in original.files for name in PICKLE_NAMES)
+    if source.is_model and has_pickles and not original.main_group(""):
+        from hf_sparse.convert import through_class
+
+        through_class.convert_pickles(source, original)
+    if not original.groups:
+        raise source.config_error or CheckpointError(_why_empty(source, original))
+    return original
+
+
+def _why_empty(source: Source, original: Original) -> str:
+    name = Path(source.name, source.subfolder)
+    if source.location.is_one_file:
+        return f"{name} is one file of a model that save_pretrained wrote. Give its folder."
+    if any(path.endswith(SUFFIX) for path in original.files):
+        return (
+            f"The weights in {name} are compressed, but it has no {CONFIG_NAME} that says so. "
+            "Restore that file, or give the compressed model's own folder."
+        )
+    return (
+        f"{name} holds no model.safetensors or other {SUFFIX} file. Give a model's folder, with "
+        f"its {CONFIG_NAME} if it has one."
+    )

@@ -1,0 +1,111 @@
+"""Lists the files of a source with all its subfolders, and downloads them if it is on the Hub."""
+
+import glob
+import os
+from collections.abc import Collection, Iterator
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
+
+from huggingface_hub import snapshot_download
+
+from hf_sparse.checkpoint.location import INDEX_NAME, PICKLE_NAMES, WEIGHTS_NAME, Location
+from hf_sparse.checkpoint.reader import SUFFIX
+from hf_sparse.checkpoint.staging import SCRATCH_PREFIX
+from hf_sparse.errors import warn
+from hf_sparse.hub.origin import (
+    CARD_NAME,
+    CHAT_TEMPLATE_DIR,
+    LICENCE_FILES,
+    PREPROCESSOR_FILES,
+    names_like,
+)
+
+# These belong to the tools that fetched the model. Git's holds all the weights once more.
+_TOOLS_FOLDERS = (".git", ".cache")
+
+_PYTORCH = ["pytorch_model*.bin", "pytorch_model*.index*.json"]
+_OTHER_FRAMEWORKS = ["tf_model*.h5*", "flax_model*.msgpack*", "rust_model.ot"]
+_PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
+_EXPORTS = [
+    *("onnx/*.onnx*", "model*.onnx*", "*_model*.onnx*", "*openvino_model*", "coreml/*"),
+    *("*.gguf", "*.tflite", "original/*.pth"),
+]
+
+
+class Tree(NamedTuple):
+    files: dict[str, Path]  # Its keys are paths inside the model, with forward slashes.
+    left_out: list[str]
+
+
+def list_tree(location: Location, skipped: Path | None = None) -> Tree:
+    """Leaves out copies of the weights for other frameworks. `skipped` is a folder to pass by."""
+    if location.is_one_file:
+        return Tree({Path(location.name).name: Path(location.name)}, [])
+    subfolder, root = location.hub.get("subfolder", ""), Path(location.name)
+    paths = None if root.is_dir() else location.paths_on_hub()
+    is_here = paths is None
+    if paths is None:
+        if not root.is_dir():
+            root = location.cached_root()
+            warn("offline, so only the files that are already in the cache are copied.")
+        shared = (f"{CHAT_TEMPLATE_DIR}/*", "*") if subfolder else ()
+        found = (path for pattern in shared for path in root.glob(pattern) if path.is_file())
+        paths = [*_walk(root / subfolder, f"{subfolder}/".lstrip("/"), skipped)]
+        paths += [path.relative_to(root).as_posix() for path in found]
+
+    places = _in_subfolder(paths, subfolder)
+    left_out = sorted(name for name in places if name.endswith("/") or _is_a_copy(name, places))
+    kept = {name: places[name] for name in sorted(places.keys() - set(left_out))}
+    if not is_here:
+        wanted, revision = [*map(glob.escape, kept.values())], location.hub.get("revision")
+        root = Path(str(snapshot_download(location.name, revision=revision, allow_patterns=wanted)))
+    return Tree({name: root / path for name, path in kept.items()}, left_out)
+
+
+def _walk(
+    folder: Path, prefix: str, skipped: Path | None, above: Collection[Path] = ()
+) -> Iterator[str]:
+    """It follows links. A folder that is not entered is listed with a slash at its end."""
+    real = folder.resolve()
+    for entry in os.scandir(folder):
+        name, path = prefix + entry.name, Path(entry.path)
+        if entry.name.startswith(SCRATCH_PREFIX) or path.resolve() == skipped:
+            continue
+        if entry.is_file():
+            yield name
+        elif not entry.is_dir():
+            raise FileNotFoundError(f"{path} is a broken link, or no file. Restore or remove it.")
+        elif entry.name in _TOOLS_FOLDERS or path.resolve() in (real, *above):
+            yield f"{name}/"
+        else:
+            yield from _walk(path, f"{name}/", skipped, (real, *above))
+
+
+def _in_subfolder(paths: list[str], subfolder: str) -> dict[str, str]:
+    """Each file's path in the repository, by its path in the model."""
+    if not subfolder:
+        return {path: path for path in paths}
+    own = {p.removeprefix(f"{subfolder}/"): p for p in paths if p.startswith(f"{subfolder}/")}
+    # The top's other files may describe another model.
+    shared = [CARD_NAME, *LICENCE_FILES]
+    if not names_like(list(own), PREPROCESSOR_FILES):
+        shared += [*PREPROCESSOR_FILES, f"{CHAT_TEMPLATE_DIR}/*"]
+    top = [path for path in paths if "/" not in path.removeprefix(f"{CHAT_TEMPLATE_DIR}/")]
+    return {path: path for path in names_like(top, shared)} | own
+
+
+def _is_a_copy(name: str, others: Collection[str]) -> bool:
+    """A pickle with no such twin may be the only copy of what it holds, and is kept."""
+    path = PurePosixPath(name)
+
+    def is_beside(*names: str) -> bool:
+        return any(str(path.with_name(other)) in others for other in names)
+
+    if path.suffix in _PICKLE_SUFFIXES and is_beside(path.stem + SUFFIX):
+        return True
+    if names_like([path.name], _PYTORCH):
+        return is_beside(WEIGHTS_NAME, INDEX_NAME)
+    if names_like([path.name], _OTHER_FRAMEWORKS):
+        return is_beside(WEIGHTS_NAME, INDEX_NAME, *PICKLE_NAMES)
+    has_weights = any(own in others for own in (WEIGHTS_NAME, INDEX_NAME, *PICKLE_NAMES))
+    return has_weights and bool(names_like([name], _EXPORTS))

@@ -1,0 +1,186 @@
+"""Every use of a private name of Transformers', and of its callers' frames.
+
+Each raises if what it relies on is gone, since going on without it could give wrong weights.
+"""
+
+import copy
+import dataclasses
+import functools
+import inspect
+import re
+import traceback
+from collections.abc import Callable, Collection, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.core_model_loading import WeightTransform, build_glob_alternation
+
+
+def _changed(what: str) -> RuntimeError:
+    return RuntimeError(
+        f"hf_sparse relies on {what}, which Transformers {transformers.__version__} no longer has. "
+        "Upgrade hf_sparse, or install an earlier Transformers."
+    )
+
+
+def _private(owner: object, name: str) -> Any:
+    if not hasattr(owner, name):
+        raise _changed(f"`{name}`")
+    return getattr(owner, name)
+
+
+def argument_of_caller(function: str, argument: str) -> Any:
+    """An argument of the `from_pretrained` or `save_pretrained` that is calling a quantizer."""
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        if frame.f_code.co_name == function and argument in frame.f_locals:
+            return frame.f_locals[argument]
+    raise _changed(f"being called by `{function}` with `{argument}`")
+
+
+def from_config(model_class: type[PreTrainedModel], config: PreTrainedConfig) -> PreTrainedModel:
+    return _private(model_class, "_from_config")(copy.deepcopy(config))
+
+
+def planned_dtype(model: PreTrainedModel, name: str, default: torch.dtype) -> torch.dtype:
+    """The dtype that a dense load gives this weight. Some stay float32, whatever is asked."""
+    if plan := _private(model, "_get_dtype_plan")(model.config.dtype):
+        pattern, globs, _ = build_glob_alternation(list(plan))
+        if match := pattern.search(name):
+            return plan[globs[str(match.lastgroup)]]
+    return default
+
+
+def used_conversions(model: PreTrainedModel) -> list[WeightTransform]:
+    """The renamings and conversions that saving undoes. A model that was never loaded has none."""
+    return list(getattr(model, "_weight_conversions", None) or ())
+
+
+def has_used_conversions(model: PreTrainedModel) -> bool:
+    return getattr(model, "_weight_conversions", None) is not None
+
+
+def set_used_conversions(model: PreTrainedModel, used: list[WeightTransform] | None) -> None:
+    """With None, saving goes by the class's own table again."""
+    vars(model).pop("_weight_conversions", None)
+    if used is not None:
+        model._weight_conversions = used  # type: ignore[assignment]
+
+
+def never_saved(model: PreTrainedModel) -> Collection[str]:
+    return _private(model, "_keys_to_ignore_on_save") or ()
+
+
+def expected_to_be_missing(model: PreTrainedModel) -> Collection[str]:
+    """These are regular expressions."""
+    return _private(model, "_keys_to_ignore_on_load_missing") or ()
+
+
+def expected_to_be_unused(model: PreTrainedModel) -> Collection[str]:
+    """These are regular expressions."""
+    return _private(model, "_keys_to_ignore_on_load_unexpected") or ()
+
+
+def expect_unused(model: PreTrainedModel, name: str) -> None:
+    patterns = {*expected_to_be_unused(model), f"^{re.escape(name)}$"}
+    model._keys_to_ignore_on_load_unexpected = patterns  # type: ignore[assignment]
+
+
+def set_own_ties(model: PreTrainedModel, ties: dict[str, str]) -> None:
+    """These are what a later `tie_weights()`, and saving, go by."""
+    _private(model, "_tied_weights_keys")
+    model._tied_weights_keys = ties
+
+
+def mark_initialized(module: nn.Module, is_initialized: bool) -> None:
+    """Transformers fills a module that is not marked so with random numbers."""
+    module._is_hf_initialized = is_initialized  # type: ignore[assignment]
+
+
+def hide_quantization(config: PreTrainedConfig) -> None:
+    """Some models take this flag to mean that `.weight` is unusable, and compute another way."""
+    vars(config).pop("_is_quantized", None)
+
+
+def has_adapter(model: PreTrainedModel) -> bool:
+    return bool(_private(model, "_hf_peft_config_loaded"))
+
+
+def replace_upload(model: PreTrainedModel, upload: Callable[..., Any]) -> None:
+    """`push_to_hub` and `save_pretrained` both overwrite README.md, and then call this method."""
+    _private(model, "_upload_modified_files")
+    model._upload_modified_files = upload  # type: ignore[method-assign]
+
+
+@functools.cache
+def check_before_moves(check: Callable[[PreTrainedModel, Callable[..., Any]], None]) -> None:
+    """Has every model call `check` with the function that `.to()` is about to apply to it.
+
+    The method is replaced on the class because one set on an instance would go on referring to
+    that instance from a shallow copy.
+    """
+    replaced = vars(PreTrainedModel).get("_apply")  # Another library may have set one.
+
+    def _apply(self: Any, fn: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) -> Any:
+        check(self, fn)
+        if replaced is not None:
+            return replaced(self, fn, *args, **kwargs)
+        return super(PreTrainedModel, self)._apply(fn, *args, **kwargs)
+
+    PreTrainedModel._apply = _apply  # type: ignore[method-assign]
+
+
+@dataclasses.dataclass(frozen=True)
+class Supply:
+    """Tensors that Transformers is to load in place of those that it would read from the files."""
+
+    tensors: Mapping[str, Any]
+    files: Mapping[str, str]  # This has the file of each one that is stored there as it is.
+
+
+_SUPPLY = "_hf_sparse_supply"
+
+
+def supply_tensors(model: PreTrainedModel, supply: Supply) -> None:
+    """Comes before the model's weights are read. A quantizer has no public way to do this."""
+    _accept_supplies()
+    vars(model)[_SUPPLY] = supply
+
+
+def check_supplied(model: PreTrainedModel) -> None:
+    """Comes after they are read."""
+    if _SUPPLY in vars(model):
+        raise _changed("loading through `_load_pretrained_model`")
+
+
+@functools.cache
+def _accept_supplies() -> None:
+    load = _private(PreTrainedModel, "_load_pretrained_model")
+    _check_parameters(load, ["model", "state_dict", "checkpoint_files", "load_config"])
+
+    @functools.wraps(load)
+    def load_supplied(*args: Any, **kwargs: Any) -> Any:
+        call = inspect.signature(load).bind(*args, **kwargs)
+        if (supply := vars(call.arguments["model"]).pop(_SUPPLY, None)) is None:
+            return load(*args, **kwargs)
+        config = call.arguments["load_config"]
+        # Offloading to disk points into the files, so it must not be told of a decoded tensor.
+        places = {"weight_map": {key: Path(file).name for key, file in supply.files.items()}}
+        call.arguments["load_config"] = dataclasses.replace(config, sharded_metadata=places)
+        call.arguments["state_dict"] = dict(supply.tensors)
+        # Only a quantizer that works on the fly is given one tensor at a time, to encode.
+        config.hf_quantizer.pre_quantized = False
+        try:
+            return load(*call.args, **call.kwargs)
+        finally:
+            config.hf_quantizer.pre_quantized = True
+
+    PreTrainedModel._load_pretrained_model = staticmethod(load_supplied)  # type: ignore[method-assign]
+
+
+def _check_parameters(function: Callable[..., Any], names: Iterable[str]) -> None:
+    if missing := [name for name in names if name not in inspect.signature(function).parameters]:
+        raise _changed(f"`{function.__name__}` taking `{missing[0]}`")

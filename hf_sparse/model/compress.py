@@ -1,0 +1,100 @@
+"""`compress_model`: compresses a module that is already in memory."""
+
+from typing import TypeVar
+
+import torch
+from torch import nn
+
+from hf_sparse.bits.views import matrix_shape
+from hf_sparse.errors import FormatError
+from hf_sparse.formats import AUTO, FORMATS, Spec
+from hf_sparse.kernels.on_cpu.heap import note_temporary
+from hf_sparse.model.dense_reasons import (
+    note_dense,
+    warn_if_all_dense,
+    warn_if_not_fused,
+    why_no_gain,
+)
+from hf_sparse.model.encoding import Pruner, cannot_compress, encode
+from hf_sparse.model.host import hosted_parts
+from hf_sparse.model.selection import Target, select
+from hf_sparse.model.settings import Settings
+from hf_sparse.model.ties import compress_tied
+from hf_sparse.nn.functional import FUSED
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def compress_model(model: Model, config: Settings | None = None) -> Model:
+    """Compresses any module in place, one weight at a time, and returns it.
+
+    A Transformers model then saves as if `from_pretrained` had been given `config`. For any other
+    module, use `save_model`. If a weight does not fit its format, nothing is changed.
+
+    Args:
+        config: A `SparseConfig`. By default, each Linear layer gets the smallest format.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"compress_model takes an nn.Module, not a {type(model).__name__}.")
+    if not isinstance(settings := Settings() if config is None else config, Settings):
+        raise TypeError(f"config must be a SparseConfig, not a {type(config).__name__}.")
+    parts = list(hosted_parts(model))
+    for _, part, host in parts:
+        host.prepare(part)
+    selection, pruner = select(model, settings), Pruner()
+    for name, target in selection.targets.items():
+        _check_fit(name, target, pruner)
+    selection.announce(model)
+    try:
+        # Parameters that are made in inference mode could not take part in training later.
+        with torch.inference_mode(False):
+            for name, target in selection.targets.items():
+                if name == target.group[0]:
+                    _compress(name, [selection.targets[n] for n in target.group], settings, pruner)
+    finally:  # A model that runs out of memory halfway must still save what it holds.
+        for _, part, host in parts:
+            host.adopt(part, settings)
+    pruner.warn_of_unfit()
+    warn_if_all_dense(model)
+    warn_if_not_fused(model)
+    return model
+
+
+def _pruned_matrix(name: str, target: Target, pruner: Pruner) -> torch.Tensor:
+    weight = target.slot.weight.detach()
+    return pruner.prune(name, weight.mT if target.slot.is_transposed else weight, target.prune)
+
+
+def _check_fit(name: str, target: Target, pruner: Pruner) -> None:
+    weight = target.slot.weight
+    if target.slot.is_compressed:
+        raise ValueError(
+            f"{name} is already compressed. Start from the dense model, which model.dequantize() "
+            "gives, or name that layer in ignore."
+        )
+    if weight.is_meta or type(weight.data) is not torch.Tensor:
+        raise ValueError(
+            f"{name} is offloaded, sharded or not loaded, so it cannot be compressed in place. "
+            "Load the whole model first, or pass quantization_config= to from_pretrained."
+        )
+    if target.format != AUTO:
+        matrix = _pruned_matrix(name, target, pruner)
+        shape, format = matrix_shape(matrix.shape), FORMATS[target.format]
+        try:
+            format.check_layout(Spec(matrix.dtype, shape))
+            format.check_values(matrix.reshape(shape))
+        except FormatError as error:
+            raise cannot_compress(name, *error.parts) from None
+
+
+def _compress(name: str, tied: list[Target], settings: Settings, pruner: Pruner) -> None:
+    target, slots = tied[0], [own.slot for own in tied]
+    matrix = _pruned_matrix(name, target, pruner)
+    fused = settings.matmul == FUSED and any(slot.is_linear for slot in slots)
+    if compressed := encode(name, matrix, target.format, target.is_strict, fused):
+        compress_tied(slots, compressed, matrix.dtype, settings.matmul)
+        note_temporary(matrix.nbytes)
+    elif target.prune is not None:
+        target.slot.weight.data = (matrix.mT if target.slot.is_transposed else matrix).contiguous()
+    for slot in slots:
+        note_dense(slot, None if compressed else why_no_gain(matrix.dtype))

@@ -1,0 +1,70 @@
+"""Prunes and encodes one weight, the same way for a load, a loaded model and a file."""
+
+import torch
+
+from hf_sparse.errors import Argument, FormatError, warn
+from hf_sparse.formats import (
+    AUTO,
+    FORMATS,
+    CompressedTensor,
+    Quantized,
+    compress_quantized,
+    try_compress,
+)
+from hf_sparse.patterns import parse_sparsity
+from hf_sparse.pruning.magnitude import prune_by_magnitude
+
+
+def encode(
+    name: str, matrix: torch.Tensor | Quantized, format: str, is_strict: bool, fused: bool = False
+) -> CompressedTensor | None:
+    """It is None if "auto" finds nothing smaller. `matrix` is [..., outputs, inputs].
+
+    A weight that does not fit the format raises if `is_strict`, and otherwise gets "auto".
+    """
+    try:
+        if isinstance(matrix, Quantized):
+            if format != AUTO and matrix.codes.dtype not in FORMATS[format].dtypes:
+                remedy = Argument("format", AUTO)
+                raise FormatError(f"{format} cannot hold 8-bit weights. Use ", remedy, ".")
+            return compress_quantized(matrix, format)
+        return try_compress(matrix, format, fused)
+    except FormatError as error:
+        if is_strict or format == AUTO:
+            raise cannot_compress(name, *error.parts) from None
+    return encode(name, matrix, AUTO, True, fused)
+
+
+def cannot_compress(name: str, *why: str | Argument) -> FormatError:
+    layer = name.removesuffix(".weight")
+    remedy = (" To leave this layer dense, pass ", Argument("ignore", layer), ".")
+    return FormatError(f"Cannot compress {layer}: ", *why, *remedy)
+
+
+def cannot_prune_codes(name: str) -> FormatError:
+    return cannot_compress(name, "an 8-bit weight cannot be pruned. Decompress the model first.")
+
+
+class Pruner:
+    """Prunes weights by magnitude, and remembers those whose shape the pattern does not fit."""
+
+    def __init__(self) -> None:
+        self._unfit: dict[str, str] = {}
+
+    def prune(self, name: str, matrix: torch.Tensor, sparsity: float | str | None) -> torch.Tensor:
+        """`matrix` is [..., outputs, inputs], and each expert in it is pruned by itself."""
+        if sparsity is None:
+            return matrix
+        if reason := parse_sparsity(sparsity).why_unfit(*matrix.shape[-2:]):
+            self._unfit[name.removesuffix(".weight")] = reason
+            return matrix
+        if matrix.dim() == 2:
+            return prune_by_magnitude(matrix, sparsity)
+        pruned = matrix.new_empty(matrix.shape)
+        for expert, own in zip(matrix, pruned, strict=True):
+            own.copy_(prune_by_magnitude(expert, sparsity))
+        return pruned
+
+    def warn_of_unfit(self) -> None:
+        for name, reason in list(self._unfit.items())[:1]:
+            warn(f"{len(self._unfit)} layers were not pruned, first {name} ({reason}).")

@@ -1,0 +1,112 @@
+"""What to compress, and how. Each host's `SparseConfig` is these settings in that host's class."""
+
+import copy
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeVar
+
+from hf_sparse.checkpoint.manifest import OF_A_MODEL, Manifest, manifest_from_json, manifest_to_json
+from hf_sparse.errors import CheckpointError
+from hf_sparse.formats import AUTO, check_format_name
+from hf_sparse.matching import check_pattern
+from hf_sparse.nn.functional import EXACT, check_matmul
+from hf_sparse.patterns import parse_sparsity
+
+QUANT_METHOD = "hf_sparse"
+CONFIG_KEY = "quantization_config"
+
+_SAVED = ("quant_method", "format", "targets", "ignore", "overrides", "embeddings", "prune")
+
+AnySettings = TypeVar("AnySettings", bound="Settings")
+
+
+class Settings:
+    """`hf_sparse.SparseConfig` documents the arguments."""
+
+    manifest_version = OF_A_MODEL
+
+    def __init__(
+        self,
+        format: str = AUTO,
+        targets: str | Iterable[str] | None = None,
+        ignore: str | Iterable[str] | None = None,
+        overrides: Mapping[str, str] | None = None,
+        embeddings: bool = False,
+        prune: float | str | None = None,
+        matmul: str = EXACT,
+    ) -> None:
+        if not isinstance(embeddings, bool):
+            raise TypeError(f"embeddings must be True or False, but is {embeddings!r}.")
+        if not isinstance(overrides, Mapping | None):
+            raise TypeError(f"overrides must map patterns to formats, but is {overrides!r}.")
+        self.quant_method: Any = QUANT_METHOD
+        self.format = check_format_name(format)
+        self.targets = None if targets is None else _check_patterns("targets", targets)
+        self.ignore = _check_patterns("ignore", ignore or ())
+        self.overrides = {key: check_format_name(name) for key, name in (overrides or {}).items()}
+        _check_patterns("overrides", self.overrides)
+        self.embeddings = embeddings
+        self.prune = None if prune is None else parse_sparsity(prune).setting
+        self.matmul = check_matmul(matmul)
+        # These two are set once there are weights to describe. The model card names the base.
+        self.manifest: Manifest | None = None
+        self.base_model: str | None = None
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Settings) and self._identity() == other._identity()
+
+    def _identity(self) -> tuple[Any, ...]:
+        return self.to_dict(), self.matmul
+
+    def set_manifest(self, manifest: Manifest | None, version: int = OF_A_MODEL) -> None:
+        self.manifest, self.manifest_version = manifest, version
+
+    def to_dict(self) -> dict[str, Any]:
+        saved = {key: copy.deepcopy(getattr(self, key)) for key in _SAVED}
+        # They are pairs because their order matters, and config.json is written with sorted keys.
+        saved["overrides"] = [list(pair) for pair in self.overrides.items()]
+        if self.base_model is not None:
+            saved["base_model"] = self.base_model
+        if self.manifest is not None:
+            saved["manifest"] = manifest_to_json(self.manifest, self.manifest_version)
+        return saved
+
+    @classmethod
+    def from_saved(cls: type[AnySettings], saved: Mapping[str, Any]) -> AnySettings:
+        """Undoes `to_dict`."""
+        # A file cannot switch its own checksums off: only the caller of `load` can.
+        ignored = ("quant_method", "manifest", "base_model", "verify")
+        # The manifest comes first, so that a newer checkpoint is called that, whatever it sets.
+        manifest = manifest_from_json(saved["manifest"]) if "manifest" in saved else None
+        arguments = {key: value for key, value in saved.items() if key not in ignored}
+        try:
+            settings = cls(**arguments | {"overrides": dict(saved.get("overrides") or {})})
+        except (TypeError, ValueError) as error:
+            if manifest is None:
+                raise
+            raise CheckpointError(
+                f"{CONFIG_KEY} in config.json is damaged ({error}) Restore the file, or upgrade "
+                "hf_sparse."
+            ) from error
+        if manifest is not None:
+            settings.set_manifest(manifest, saved["manifest"]["version"])
+        settings.base_model = str(saved["base_model"]) if saved.get("base_model") else None
+        return settings
+
+
+def ours_among(quantization: object) -> dict[str, Any] | None:
+    """A config's `quantization_config` as a dict, or None if it has none of hf_sparse's."""
+    if isinstance(quantization, Settings):
+        return quantization.to_dict()
+    if isinstance(quantization, dict) and quantization.get("quant_method") == QUANT_METHOD:
+        return quantization
+    return None
+
+
+def _check_patterns(argument: str, patterns: str | Iterable[str]) -> list[str]:
+    is_one = isinstance(patterns, str) or not isinstance(patterns, Iterable)
+    checked: list[Any] = [patterns] if is_one else list(patterns)
+    for pattern in checked:
+        if not isinstance(pattern, str):
+            raise TypeError(f'{argument} takes a list of names such as "Linear", not {pattern!r}.')
+        check_pattern(pattern, argument)
+    return sorted(checked) if isinstance(patterns, set) else checked
