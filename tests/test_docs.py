@@ -18,10 +18,10 @@ import pytest
 import hf_sparse
 from hf_sparse.checkpoint.manifest import manifest_from_json
 from hf_sparse.cli.arguments import parser
-from tests.cli.test_serve import serving
 from tests.support import hub_server
 from tests.support.commands import TOKENS, words
 from tests.support.models import ROOT, SMOL, run_python
+from tests.support.serving import serving
 
 README = ROOT / "README.md"
 DOCS = sorted((ROOT / "docs").rglob("*.md"))

@@ -1,49 +1,17 @@
 """`hf-sparse serve`."""
 
-import contextlib
 import json
-import os
-import signal
-import socket
-import subprocess
-import sys
-import time
 
 import pytest
 from transformers.utils import import_utils
 
-from tests.support.models import ROOT
+from tests.support.serving import serving
 
 
 @pytest.fixture
 def extra():
     for package in ("fastapi", "uvicorn", "openai"):
         pytest.importorskip(package)
-
-
-@contextlib.contextmanager
-def serving(hub, folder, *args):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    env = {key: value for key, value in os.environ.items() if not key.startswith("HF_")}
-    env |= {"HF_ENDPOINT": hub.url, "HF_HOME": str(folder / "home"), "HF_HUB_DISABLE_XET": "1"}
-    env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), env.get("PYTHONPATH")]))
-    command = [sys.executable, "-m", "hf_sparse", "serve", "--port", str(port), *args]
-    log = folder / "server.log"
-    with log.open("w") as output:
-        server = subprocess.Popen(command, cwd=folder, env=env, stdout=output, stderr=output)
-    try:
-        deadline = time.monotonic() + 300
-        while f"running on http://localhost:{port}" not in log.read_text():
-            assert server.poll() is None and time.monotonic() < deadline, log.read_text()
-            time.sleep(0.1)
-        yield f"http://localhost:{port}/v1"
-        server.send_signal(signal.SIGINT)
-        assert server.wait(60) in (0, 130) and "Traceback" not in log.read_text(), log.read_text()
-    finally:
-        server.kill()
-        server.wait()
 
 
 def test_the_compressed_model_answers_a_chat_request(extra, hub, dense, run, tmp_path):

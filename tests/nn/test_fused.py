@@ -14,7 +14,7 @@ from hf_sparse.bench.weights import matmuls_of
 from hf_sparse.formats import FORMATS, CompressedTensor, Spec
 from hf_sparse.formats.tensor import try_compress
 from hf_sparse.nn import fused as routes
-from tests.nn.test_layers import KINDS, twins
+from tests.support.layers import KINDS, twins
 from tests.support.models import PRUNING, formats, load_compressed, outputs
 from tests.support.tensors import FUSED_FORMATS, allowed, any_bits, assert_same_bits, fitted, normal
 

@@ -9,27 +9,14 @@ import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from transformers.pytorch_utils import Conv1D
 
 import hf_sparse
 from hf_sparse.formats import FORMATS, CompressedTensor
 from hf_sparse.nn.slots import Slot
+from tests.support.layers import KINDS, twins
 from tests.support.tensors import assert_same_bits, fitted, normal, plan_of
 
-KINDS = ["linear", "linear without bias", "conv1d"]
 MODES = {"grad": torch.enable_grad, "no_grad": torch.no_grad, "inference": torch.inference_mode}
-
-
-def twins(kind="linear", format="huffman", device="cpu", matmul="exact"):
-    """A dense layer of 48 inputs and 20 outputs, and its compressed copy."""
-    matrix = fitted(format, normal((20, 48)))
-    dense = Conv1D(20, 48) if kind == "conv1d" else torch.nn.Linear(48, 20, bias=kind == "linear")
-    dense.weight.data = matrix.t().contiguous() if kind == "conv1d" else matrix
-    if dense.bias is not None:
-        dense.bias.data = normal((20,))
-    layer = copy.deepcopy(dense.to(device))
-    Slot(layer).compress(hf_sparse.compress(matrix.to(device), format), torch.bfloat16, matmul)
-    return dense, layer
 
 
 class Products(TorchDispatchMode):
