@@ -1,25 +1,24 @@
-"""Linear and Conv1D layers that decode their weight in each forward pass."""
-
-from typing import Any
+"""Linear layers that decode their weight in each forward pass."""
 
 import torch
 from torch import nn
-from transformers.pytorch_utils import Conv1D
 
 from hf_sparse.formats import CompressedTensor
 from hf_sparse.nn.functional import DECODE, FUSED, IN_KERNEL, differentiable, needs_gradient
 from hf_sparse.nn.fused import fused_product, suits_fused, why_not_fused
-from hf_sparse.nn.module import CompressedModule, to_dense, transpose, weight_property
+from hf_sparse.nn.module import CompressedModule, to_dense, weight_property
 
 
 class CompressedLayer(CompressedModule):
+    """The base of layers that multiply by one compressed matrix. Each supplies `dense_op`."""
+
     bias: nn.Parameter | None
 
     weight = weight_property("weight")
 
     @staticmethod
     def dense_op(x: torch.Tensor, matrix: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-        """Exactly what the dense layer calls, so that the same kernel sums in the same order."""
+        """Makes the dense layer's own call, so that the same kernel sums in the same order."""
         raise NotImplementedError
 
     @property
@@ -82,16 +81,8 @@ class CompressedLayer(CompressedModule):
 
 
 class CompressedLinear(CompressedLayer, nn.Linear):  # type: ignore[misc]
+    """An `nn.Linear` layer whose weight is compressed."""
+
     @staticmethod
     def dense_op(x: torch.Tensor, matrix: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
         return nn.functional.linear(x, matrix, bias)
-
-
-class CompressedConv1D(CompressedLayer, Conv1D):
-    @staticmethod
-    def dense_op(x: torch.Tensor, matrix: torch.Tensor, bias: Any) -> torch.Tensor:
-        product = torch.addmm(bias, x.view(-1, x.shape[-1]), transpose(matrix))
-        return product.view(*x.shape[:-1], len(matrix))
-
-    def forward(self, x: torch.Tensor) -> torch.Tensor:  # Callers may name the argument.
-        return super().forward(x)

@@ -1,4 +1,4 @@
-"""What all modules with compressed weights share."""
+"""The base class of all modules with compressed weights."""
 
 import functools
 from collections.abc import Callable, Mapping
@@ -12,6 +12,7 @@ from hf_sparse.backend import check_placement
 from hf_sparse.errors import CheckpointError, warn
 from hf_sparse.formats import PARTS, CompressedTensor, Stored
 from hf_sparse.nn.binding import Binding
+from hf_sparse.nn.functional import DECODE
 from hf_sparse.nn.state import checked_payloads
 from hf_sparse.nn.weight import ReadOnlyWeight, refuse_write
 
@@ -25,13 +26,13 @@ def transpose(matrices: torch.Tensor) -> torch.Tensor:
 
 
 def to_dense(decoded: torch.Tensor, dtype: torch.dtype, transposed: bool = False) -> torch.Tensor:
-    """As the dense module would hold it."""
+    """Returns a decoded weight in the dtype and orientation that the dense module gives it."""
     decoded = decoded if decoded.dtype == dtype else decoded.to(dtype)
     return transpose(decoded) if transposed else decoded
 
 
 def local_tensor(tensor: Any) -> torch.Tensor:
-    """This rank's slice, under tensor parallelism."""
+    """Returns this rank's slice under tensor parallelism, and otherwise the tensor itself."""
     return tensor.to_local() if hasattr(tensor, "to_local") else tensor
 
 
@@ -40,27 +41,28 @@ def weight_property(name: str) -> Any:
 
 
 class CompressedModule(nn.Module):
-    """Holds each weight as [..., outputs, inputs], in parameters named `<weight>_<part>`.
+    """A module that holds each weight as [..., outputs, inputs], in payloads `<weight>_<part>`.
 
-    They are integers, so no `.to(dtype)` can cast them, and parameters, so offloading moves them.
+    Payloads are integers, so `.to(dtype)` cannot cast them, and parameters, so offloading moves
+    them.
     """
 
-    transposed: bool  # Whether the dense module's weights are [..., inputs, outputs].
+    transposed: bool  # It is true if the dense module's weights are [..., inputs, outputs].
     matmul: str
-    compute_dtype: torch.dtype  # The dtype that the dense module's weights would have by now.
+    compute_dtype: torch.dtype  # The dense module's weights would have this dtype by now.
     _dense_class: type[nn.Module]
     _held: dict[str, Stored]
     _payload_names: dict[str, tuple[tuple[str, str], ...]]
     _bindings: Mapping[str, Binding | None] = MappingProxyType({})
 
-    _hf_quantized_needs_local_tp = True  # Tells tensor parallelism to pass plain tensors.
+    _hf_quantized_needs_local_tp = True  # This makes tensor parallelism pass plain tensors.
 
     def stored(self, name: str) -> CompressedTensor:
         payloads: Any = {part: self._parameters[key] for part, key in self._payload_names[name]}
         return self._held[name].holding(payloads)
 
     def bound(self, name: str) -> tuple[Binding, list[Any]]:
-        """The weight's binding, which is made on first use, and its payloads."""
+        """Returns the weight's binding, which is made on first use, and its payloads."""
         parameters, binding = self._parameters, self._bindings.get(name)
         payloads: list[Any] = [parameters[key] for _, key in self._payload_names[name]]
         if binding is None or not binding.fits(payloads):
@@ -69,11 +71,11 @@ class CompressedModule(nn.Module):
         return binding, payloads
 
     def route(self, name: str) -> str:
-        """How the weight is used for one token, as torch is set now."""
+        """Returns the name of the route that one token takes, as torch is set now."""
         raise NotImplementedError
 
     def dense_weight(self, name: str) -> torch.Tensor:
-        """Decodes on use."""
+        """Returns a read-only tensor that stands for the dense weight, and decodes on use."""
         if name not in self._held:
             return nn.Module.__getattr__(self, name)  # type: ignore[return-value]
         stored = self.stored(name)
@@ -89,14 +91,18 @@ class CompressedModule(nn.Module):
         super().__setattr__(name, value)
 
     def dtype_for(self, x: torch.Tensor) -> torch.dtype:
-        """PEFT widens a model to float32 parameter by parameter, which passes payloads by."""
+        """Returns the dtype to decode to for the input `x`.
+
+        PEFT widens a model to float32 one parameter at a time, and skips the integer payloads, so
+        a float32 input is the only sign of it.
+        """
         is_widened = x.dtype == torch.float32 and not torch._C._is_any_autocast_enabled()
         return (
             torch.promote_types(self.compute_dtype, x.dtype) if is_widened else self.compute_dtype
         )
 
     def why_exact(self) -> str | None:
-        """Why the module runs exact although "fused" was asked for, if it does."""
+        """Returns why the module runs exact although "fused" was asked for, if it does."""
         return None
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
@@ -117,7 +123,7 @@ class CompressedModule(nn.Module):
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, metadata: Any, *rest: Any
     ) -> None:
-        """A weight is taken whole or not at all: a mix of two weights' payloads is neither."""
+        """Loads each weight whole or not at all, since a mix of payloads decodes to neither."""
         # All are checked before any is changed. torch hands each module its own copy of the dict.
         assigns = metadata.get("assign_to_params_buffers", False)
         found = {name: self._payloads_in(state_dict, prefix, name, assigns) for name in self._held}
@@ -131,7 +137,7 @@ class CompressedModule(nn.Module):
         super()._load_from_state_dict(state_dict, prefix, metadata, *rest)
 
     def _keys_in(self, state_dict: dict[str, Any], prefix: str, name: str) -> dict[str, str]:
-        """The key of each part of this weight that is there, whichever layout it belongs to."""
+        """Returns the state dict's key for each part of this weight, in whichever layout."""
         others = {*self._parameters, *self._buffers} - {*dict(self._payload_names[name]).values()}
         keys = ((part, payload_name(name, part)) for part in PARTS)
         return {
@@ -141,7 +147,7 @@ class CompressedModule(nn.Module):
     def _payloads_in(
         self, state_dict: dict[str, Any], prefix: str, name: str, assigns: bool
     ) -> dict[str, Any]:
-        """This weight's payloads in the current layout, or nothing if the state dict has none."""
+        """Returns the state dict's payloads for this weight, if any, in the current layout."""
         if getattr(state_dict.get(prefix + name), "ndim", 0) > 1:
             raise RuntimeError(
                 f"The state dict has {prefix}{name} dense, but here it is compressed. Call "
@@ -173,28 +179,43 @@ class CompressedModule(nn.Module):
         super().__setstate__(state)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        # By its bases, since pickle cannot name a class that was made at run time.
-        kind = vars(type(self)).get("_made_from")
-        if kind is None:
+        # Pickle cannot name a class that was made at run time, so it gets the class's bases.
+        recipe = vars(type(self)).get("_made_from")
+        if recipe is None:
             return super().__reduce_ex__(protocol)
-        return _new_module, tuple(kind), self.__getstate__()
+        return _new_module, tuple(recipe), self.__getstate__()
 
 
-class Kind(NamedTuple):
-    """The bases of a class that is made at run time, for a model's own module class."""
+class DecodingModule(CompressedModule):
+    """A base that leaves a module's forward method as it is, and decodes each weight on use."""
 
-    first: Any
-    second: Any
+    def __getattr__(self, name: str) -> Any:
+        if name in self.__dict__.get("_held", ()):
+            return self.dense_weight(name)
+        return super().__getattr__(name)
+
+    def route(self, name: str) -> str:
+        return DECODE
+
+
+class ClassRecipe(NamedTuple):
+    """The bases and the name of a class that is made at run time, for a model's own class."""
+
+    first: type[nn.Module]
+    second: type[nn.Module]
     name: str
 
 
 @functools.cache
-def joined_class(kind: Kind) -> Any:
-    return type(kind.name, kind[:2], {"_made_from": kind, "__module__": __name__})
+def joined_class(first: type[nn.Module], second: type[nn.Module], name: str, /) -> Any:
+    """Returns the class with these two bases, whose instances can be pickled."""
+    recipe = ClassRecipe(first, second, name)
+    return type(name, (first, second), {"_made_from": recipe, "__module__": __name__})
 
 
-def _new_module(*kind: Any) -> nn.Module:
-    return object.__new__(joined_class(Kind(*kind)))
+def _new_module(*recipe: Any) -> nn.Module:
+    """Returns an empty module of a joined class. Pickles name this function, so it cannot move."""
+    return object.__new__(joined_class(*recipe))
 
 
 def _decode(stored: CompressedTensor, dtype: torch.dtype, transposed: bool) -> torch.Tensor:

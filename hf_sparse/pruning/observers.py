@@ -1,31 +1,41 @@
-"""Statistics of the inputs that a Linear or Conv1D layer gets."""
+"""Observers, which gather statistics of the inputs that a linear layer gets."""
 
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
-from transformers.pytorch_utils import Conv1D
+
+from hf_sparse.nn.slots import Slot
 
 _Self = TypeVar("_Self", bound="Observer")
 
 
-def matrix_of(layer: Any) -> torch.Tensor:
-    """A view of the layer's weight as [outputs, inputs]."""
-    return layer.weight.detach().t() if isinstance(layer, Conv1D) else layer.weight.detach()
+def matrix_of(layer: nn.Module) -> torch.Tensor:
+    """Returns a view of the layer's weight as [outputs, inputs]."""
+    slot = Slot(layer)
+    return slot.weight.detach().t() if slot.is_transposed else slot.weight.detach()
 
 
 def first_input(args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Tensor:
     return (*args, *kwargs.values())[0]
 
 
+def _count_inputs(layer: nn.Module) -> int:
+    """Returns the width of the layer's input.
+
+    The layer's own word comes first, since another library's subclass may pack its weight.
+    """
+    return getattr(layer, "in_features", None) or matrix_of(layer).shape[1]
+
+
 class Observer:
-    """Sees the input of each call of `layer` inside a `with` block."""
+    """A context manager that sees the input of each call of `layer`."""
 
     def __init__(self, layer: nn.Module) -> None:
-        if not isinstance(layer, nn.Linear | Conv1D):
+        if not Slot(layer).is_linear:
             raise TypeError(f"Observe a Linear or Conv1D layer, not a {type(layer).__name__}.")
         self.layer = layer
-        self.width = layer.nx if isinstance(layer, Conv1D) else layer.in_features
+        self.width = _count_inputs(layer)
         self.tokens = 0
 
     def update(self, x: torch.Tensor, mask: torch.Tensor | None = None) -> None:
@@ -67,7 +77,7 @@ class NormObserver(Observer):
 
 
 class HessianObserver(Observer):
-    """Sums x^T x, in float32."""
+    """Sums x^T x over the inputs in `hessian`, in float32."""
 
     def __init__(self, layer: nn.Module) -> None:
         super().__init__(layer)

@@ -15,6 +15,7 @@ from hf_sparse.checkpoint.mismatches import check_shape
 from hf_sparse.checkpoint.payloads import Found, check_structures
 from hf_sparse.errors import CheckpointError, warn
 from hf_sparse.formats import Spec, Stored
+from hf_sparse.hosts.transformers import conv1d, experts  # noqa: F401 (they register their kinds)
 from hf_sparse.hosts.transformers.config import QUANT_METHOD, SparseConfig
 from hf_sparse.hosts.transformers.config_checks import check_fit
 from hf_sparse.hosts.transformers.devices import check_device_map, guard_moves
