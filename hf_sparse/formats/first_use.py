@@ -17,28 +17,38 @@ from hf_sparse.backend import VARIABLE as BACKEND_VARIABLE
 from hf_sparse.backend import backend_for
 from hf_sparse.bits.views import Spec, as_bits, dtype_name
 from hf_sparse.errors import BackendError, FormatError
-from hf_sparse.formats import known_answers
 from hf_sparse.formats.base import Format, SparseFormat
+from hf_sparse.formats.known_answers import (
+    bias,
+    chosen_product,
+    inputs,
+    product,
+    settled,
+    weights_to_decode,
+    weights_to_multiply,
+)
 from hf_sparse.formats.table import FORMATS
 from hf_sparse.formats.torch_encoding import encode_in_torch
+from hf_sparse.kernels.runs import Runs
 
 VARIABLE = "HF_SPARSE_SELF_TEST"
 
 _RAGGED_WIDTHS = (333, 332)  # A format gets the first that it takes.
 
 Key = tuple[Format, str, torch.dtype, torch.device]
+Payloads = list[torch.Tensor]
+Outcome = tuple[torch.Tensor, torch.Tensor]  # The first is a kernel's answer, the second the truth.
 
 _proven: set[Key] = set()
 _failures: dict[Key, str] = {}
-_lock = threading.RLock()
-_is_proving = False  # Only the thread that holds the lock reads it.
+_lock = threading.Lock()
 
 
 class Case(NamedTuple):
     """A weight that is either a stack of experts or one matrix, as a kernel needs it."""
 
     experts: int
-    rows: int  # Those of one expert.
+    rows: int  # Each expert has this many.
     cols: int
     batch: int
     is_ragged: bool
@@ -49,7 +59,7 @@ def ensure_proven(format: Format, kernel: str, dtype: torch.dtype, device: torch
 
     `kernel` is "decode", "select", "multiply" or "multiply_chosen". Returns True if nothing remains
     to check. Returns False if the check must wait for a later call: inside a graph capture, a trace
-    or a dispatch mode, and for the calls that a check itself makes.
+    or a dispatch mode.
     """
     if torch.compiler.is_dynamo_compiling():
         return False
@@ -83,7 +93,10 @@ def _must_wait(device: torch.device) -> bool:
 
 
 def _is_capturing(device: torch.device) -> bool:
-    """Waiting for any device would also end a capture on the current one."""
+    """Returns whether a graph is being captured on this device or the current one.
+
+    Waiting for any device would also end a capture on the current one.
+    """
     if device.type != "cuda":
         return False
     if torch.cuda.is_current_stream_capturing():
@@ -93,17 +106,15 @@ def _is_capturing(device: torch.device) -> bool:
 
 
 def _prove_once(key: Key) -> None:
-    """An exception, such as a full device's, is no verdict, so the next call tries again."""
-    global _is_proving
+    """Runs the check and records its verdict.
+
+    An exception, such as a full device's, is no verdict, so the next call tries again.
+    """
     with _lock:
-        if _is_proving or key in _proven or key in _failures:
+        if key in _proven or key in _failures:
             return
-        _is_proving = True
-        try:
-            with _plain_torch(key[3]):
-                failure = find_failure(*key)
-        finally:
-            _is_proving = False
+        with _plain_torch(key[3]):
+            failure = find_failure(*key)
         if failure is None:
             _proven.add(key)
         else:
@@ -128,7 +139,7 @@ def find_failure(
     """Runs the check, whatever is known already, and says what is wrong if anything is."""
     for case in cases_for(format, kernel, dtype):
         found, expected = _TRIALS[kernel](format, dtype, device, case)
-        if wrong := int((known_answers.settled(found.cpu(), expected) != expected).sum()):
+        if wrong := int((settled(found.cpu(), expected) != expected).sum()):
             name = f" ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else ""
             return (
                 f"The {kernel} kernel of {format.name} gives wrong {dtype_name(dtype)} results on "
@@ -158,65 +169,92 @@ def cases_for(format: Format, kernel: str, dtype: torch.dtype) -> list[Case]:
 
 
 def weights_for(format: Format, kernel: str, dtype: torch.dtype, case: Case) -> torch.Tensor:
-    """Each kernel has its own, or an output left unwritten could hold an earlier right answer."""
+    """Returns the matrix for one case.
+
+    Each kernel gets its own, or an output left unwritten could hold an earlier right answer.
+    """
     is_product = kernel.startswith("multiply")
-    make = known_answers.weights_to_multiply if is_product else known_answers.weights_to_decode
+    make = weights_to_multiply if is_product else weights_to_decode
     is_spread = case.is_ragged or format.typical_sparsity is None
     shape, seed = (case.experts * case.rows, case.cols), list(_TRIALS).index(kernel)
     return make(format, dtype, shape, seed, is_spread)
 
 
-def _stored(format: Format, matrix: torch.Tensor, device: torch.device) -> list[torch.Tensor]:
-    return [payload.to(device) for payload in encode_in_torch(format, matrix)]
+def _stored(format: Format, matrix: torch.Tensor, device: torch.device) -> tuple[Payloads, Spec]:
+    """Returns the matrix's payloads on `device`, and its dtype and shape."""
+    payloads = [payload.to(device).contiguous() for payload in encode_in_torch(format, matrix)]
+    return payloads, Spec(matrix.dtype, tuple(matrix.shape))
 
 
-# What a kernel gave, and what it should have. The trials import `ops` late, since it imports this.
-Outcome = tuple[torch.Tensor, torch.Tensor]
+# These four call a format's kernels directly, since `ops` is what asks for the check.
+def _decode(format: Format, payloads: Payloads, matrix: Spec) -> torch.Tensor:
+    out = payloads[0].new_empty(matrix.shape, dtype=matrix.dtype)
+    format.decode(payloads, out)
+    return out
+
+
+def _select(
+    format: Format, payloads: Payloads, matrix: Spec, index: torch.Tensor, height: int
+) -> torch.Tensor:
+    """Decodes the runs of `height` rows that `index` numbers, one below the other."""
+    rows, cols = matrix.shape
+    out = payloads[0].new_empty((len(index) * height, cols), dtype=matrix.dtype)
+    places = torch.arange(len(index), device=index.device)
+    format.decode(payloads, out, Runs(index, places, height, rows))
+    return out
+
+
+def _multiply(
+    format: Format, payloads: Payloads, matrix: Spec, x: torch.Tensor, bias: torch.Tensor | None
+) -> torch.Tensor:
+    return format.multiply(format.plan(matrix, payloads), payloads, x.contiguous(), bias)
+
+
+def _multiply_chosen(
+    format: Format,
+    payloads: Payloads,
+    matrix: Spec,
+    x: torch.Tensor,
+    chosen: torch.Tensor,
+    experts: int,
+) -> torch.Tensor:
+    plan = format.plan(matrix, payloads)
+    return format.multiply_chosen(plan, payloads, x.contiguous(), chosen, experts)
 
 
 def _try_decode(format: Format, dtype: torch.dtype, device: torch.device, case: Case) -> Outcome:
-    from hf_sparse.formats import ops
-
     matrix = weights_for(format, "decode", dtype, case)
-    payloads = _stored(format, matrix, device)
-    found = ops.decode(payloads, format.name, format.version, matrix.shape, dtype)
+    found = _decode(format, *_stored(format, matrix, device))
     return as_bits(found), as_bits(matrix)
 
 
 def _try_select(format: Format, dtype: torch.dtype, device: torch.device, case: Case) -> Outcome:
-    """Whole experts, or single ragged rows as an embedding takes them. -1 is left unwritten."""
-    from hf_sparse.formats import ops
-
-    matrix = weights_for(format, "select", dtype, case)
-    weight = matrix if case.is_ragged else matrix.view(case.experts, case.rows, case.cols)
-    index = torch.tensor([-1, len(weight) - 1, *range(0, len(weight), 7)])
-    payloads = _stored(format, matrix, device)
-    found = ops.select(payloads, format.name, format.version, weight.shape, dtype, index.to(device))
-    return as_bits(found)[1:], as_bits(weight)[index[1:]]
+    """Selects whole experts, or single ragged rows as an embedding does. -1 is left unwritten."""
+    matrix, height = weights_for(format, "select", dtype, case), 1 if case.is_ragged else case.rows
+    runs = as_bits(matrix).view(-1, height, case.cols)
+    index = torch.tensor([-1, len(runs) - 1, *range(0, len(runs), 7)])
+    found = _select(format, *_stored(format, matrix, device), index.to(device), height)
+    return as_bits(found)[height:], runs[index[1:]].flatten(0, 1)
 
 
 def _try_multiply(format: Format, dtype: torch.dtype, device: torch.device, case: Case) -> Outcome:
-    from hf_sparse.formats import ops
-
     matrix = weights_for(format, "multiply", dtype, case)
-    x = known_answers.inputs(case.batch, case.cols, dtype, 0)
-    bias = known_answers.bias(len(matrix), dtype) if case.is_ragged else None
-    payloads, moved = _stored(format, matrix, device), None if bias is None else bias.to(device)
-    found = ops.multiply(payloads, format.name, x.to(device), moved, len(matrix))
-    return found, known_answers.product(x, matrix, bias)
+    x = inputs(case.batch, case.cols, dtype, 0)
+    added = bias(len(matrix), dtype) if case.is_ragged else None
+    moved = None if added is None else added.to(device)
+    found = _multiply(format, *_stored(format, matrix, device), x.to(device), moved)
+    return found, product(x, matrix, added)
 
 
 def _try_multiply_chosen(
     format: Format, dtype: torch.dtype, device: torch.device, case: Case
 ) -> Outcome:
-    from hf_sparse.formats import ops
-
-    matrix, shape = weights_for(format, "multiply_chosen", dtype, case), case[:3]
-    x = known_answers.inputs(case.batch, case.cols, dtype, 0)
+    matrix = weights_for(format, "multiply_chosen", dtype, case)
+    x = inputs(case.batch, case.cols, dtype, 0)
     chosen = torch.arange(case.batch, 0, -1) % case.experts
-    payloads = _stored(format, matrix, device)
-    found = ops.multiply_chosen(payloads, format.name, x.to(device), chosen.to(device), shape)
-    return found, known_answers.chosen_product(x, matrix.view(shape), chosen)
+    stored = _stored(format, matrix, device)
+    found = _multiply_chosen(format, *stored, x.to(device), chosen.to(device), case.experts)
+    return found, chosen_product(x, matrix.view(case[:3]), chosen)
 
 
 _TRIALS: dict[str, Callable[[Format, torch.dtype, torch.device, Case], Outcome]] = {

@@ -6,7 +6,7 @@ import torch
 
 from hf_sparse.bits.views import Spec, count_nonzero, matrix_shape
 from hf_sparse.errors import FormatError
-from hf_sparse.formats import ops
+from hf_sparse.formats.ops import decode, select
 from hf_sparse.formats.scaling import SCALES, Quantized, Scaling, pack_grids
 from hf_sparse.formats.table import AUTO, CURRENT, DENSE, FORMATS, LAYOUTS, PLAIN, check_format_name
 
@@ -43,7 +43,7 @@ class CompressedTensor:
         if self.format == DENSE:
             return self.payloads["values"].clone()
         dtype = self.dtype if self.scaling is None else self.scaling.codes
-        decoded = ops.decode(self.ordered_payloads(), self.format, self.version, self.shape, dtype)
+        decoded = decode(self.ordered_payloads(), self.format, self.version, self.shape, dtype)
         if self.scaling is None:
             return decoded
         return self.scaling.apply(decoded, self.payloads, self.dtype)
@@ -53,7 +53,7 @@ class CompressedTensor:
         if self.scaling is not None or self.format == DENSE:
             raise ValueError("Only a format without scales decodes by rows. Use decompress().")
         payloads = self.ordered_payloads()
-        return ops.select(payloads, self.format, self.version, self.shape, self.dtype, index)
+        return select(payloads, self.format, self.version, self.shape, self.dtype, index)
 
     def unscaled(self) -> "CompressedTensor":
         """What the format itself holds: the 8-bit codes, if there is a scale."""

@@ -15,7 +15,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from hf_sparse import BackendError, compress
 from hf_sparse.bits.views import Spec, as_bits
-from hf_sparse.formats import CURRENT, FORMATS, first_use, known_answers, ops
+from hf_sparse.formats import CURRENT, FORMATS, first_use, known_answers
 from hf_sparse.formats.first_use import ensure_proven
 from hf_sparse.formats.torch_encoding import encode_in_torch
 from tests.support.models import run_python
@@ -40,13 +40,15 @@ def stand_in(monkeypatch):
     """Records each kernel's calls, and passes its results through `spoil`."""
     state = SimpleNamespace(calls=[], spoil=lambda out: None)
     kernels = {
-        "decode": lambda p, *_: p[0].clone(),
-        "select": lambda p, format, version, shape, dtype, index: p[0].view(shape)[index],
-        "multiply": lambda p, format, x, bias, rows: (
+        "decode": lambda format, p, matrix: p[0].clone(),
+        "select": lambda format, p, matrix, index, height: (
+            p[0].unflatten(0, (-1, height))[index].flatten(0, 1)
+        ),
+        "multiply": lambda format, p, matrix, x, bias: (
             x.double() @ p[0].double().T + (0 if bias is None else bias)
         ).to(x.dtype),
-        "multiply_chosen": lambda p, format, x, chosen, shape: (
-            p[0].view(shape)[chosen].double() @ x.double()[..., None]
+        "multiply_chosen": lambda format, p, matrix, x, chosen, experts: (
+            p[0].unflatten(0, (experts, -1))[chosen].double() @ x.double()[..., None]
         )[..., 0].to(x.dtype),
     }
 
@@ -61,7 +63,7 @@ def stand_in(monkeypatch):
     monkeypatch.setenv("HF_SPARSE_BACKEND", "triton")
     monkeypatch.setattr(first_use, "encode_in_torch", lambda format, matrix: [matrix])
     for name in kernels:
-        monkeypatch.setattr(ops, name, recording(name))
+        monkeypatch.setattr(first_use, f"_{name}", recording(name))
     return state
 
 
@@ -203,12 +205,6 @@ def test_a_trace_puts_it_off(trace, stand_in):
     trace(function, torch.ones(2))
     assert (answers, stand_in.calls) == ([False], [])
     assert prove()
-
-
-def test_its_own_calls_are_not_checked(stand_in):
-    answers = []
-    stand_in.spoil = lambda out: answers.append(prove())
-    assert prove() and answers == [False, False]
 
 
 def test_other_threads_wait_for_the_verdict(stand_in):

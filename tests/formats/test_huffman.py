@@ -10,7 +10,8 @@ import torch
 from hf_sparse import CheckpointError, FormatError, compress
 from hf_sparse.formats import Spec, Stored
 from hf_sparse.formats.huffman.code import build_code
-from hf_sparse.formats.huffman.layout import BLOCK, SPARE_WORDS, last_bits_of, raw_bits_of
+from hf_sparse.formats.huffman.layout import last_bits_of, raw_bits_of
+from hf_sparse.formats.huffman.sizes import BLOCK, SPARE_WORDS
 from hf_sparse.kernels.exponents import CLASSES, END
 from hf_sparse.kernels.reference import count_classes
 from tests.support.fuzzing import mutate_values

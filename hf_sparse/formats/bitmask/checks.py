@@ -1,8 +1,8 @@
-"""What `bitmask`'s decoders rely on: an index that agrees with the mask."""
+"""Checks that `bitmask`'s index agrees with its mask, which keeps the decoders in bounds."""
 
 import numpy as np
 
-from hf_sparse.formats.bitmask.layout import PER_TILE
+from hf_sparse.formats.bitmask.sizes import PER_TILE
 from hf_sparse.kernels.on_cpu.intrinsics import count_ones
 from hf_sparse.kernels.on_cpu.threads import inner_kernel, serial_kernel
 from hf_sparse.kernels.segments import SEGMENT
@@ -20,7 +20,7 @@ def _word(flags: np.ndarray, at: int) -> np.uint64:
 
 @serial_kernel
 def count_values(mask: np.ndarray, offsets: np.ndarray, bases: np.ndarray) -> int:
-    """Or -1, if the index disagrees."""
+    """Returns the number of bits set in the mask, or -1 if the index disagrees with it."""
     count = number = 0
     for row in range(len(mask)):
         for segment in range(offsets.shape[1]):

@@ -5,8 +5,8 @@ import numpy as np
 import torch
 
 from hf_sparse.bits.views import as_bits
-from hf_sparse.formats.bitmask.layout import PER_TILE
 from hf_sparse.formats.bitmask.mask import encode_mask
+from hf_sparse.formats.bitmask.sizes import PER_TILE
 from hf_sparse.kernels.on_cpu.decoders import COLS, RowDecoder, Source, section
 from hf_sparse.kernels.on_cpu.intrinsics import count_ones, load_i32, prefetch
 from hf_sparse.kernels.on_cpu.processor import EXPANDS

@@ -20,17 +20,14 @@ import torch
 
 from hf_sparse.bits.views import Spec, bits_dtype, ceil_div
 from hf_sparse.formats.base import SparseFormat
+from hf_sparse.formats.bitmask.sizes import PADDING, PER_TILE
 from hf_sparse.kernels.plans import OPEN, Plan, Sections, Shapes
 from hf_sparse.kernels.segments import (
     build_index,
     count_ones_by_segment,
     index_shapes,
-    segments_per_tile,
     starts_of,
 )
-
-PADDING = 8
-PER_TILE = segments_per_tile(1)
 
 
 class Bitmask(SparseFormat):
@@ -52,7 +49,7 @@ class Bitmask(SparseFormat):
         }
 
     def count_values(self, sections: Sections, matrix: Spec) -> int | None:
-        from hf_sparse.formats.bitmask import checks  # Which imports numba.
+        from hf_sparse.formats.bitmask import checks  # It imports numba, which is slow to load.
 
         mask, offsets, bases = (sections[name].numpy() for name in ("mask", "offsets", "bases"))
         count, last_bits = checks.count_values(mask, offsets, bases), matrix.shape[1] % 8

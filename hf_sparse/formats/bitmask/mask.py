@@ -4,7 +4,7 @@ import torch
 
 from hf_sparse.bits import segment_packbits
 from hf_sparse.bits.views import bits_dtype, ceil_div, is_nonzero, row_chunks
-from hf_sparse.formats.bitmask.layout import PADDING, PER_TILE
+from hf_sparse.formats.bitmask.sizes import PADDING, PER_TILE
 from hf_sparse.kernels.plans import Sections
 from hf_sparse.kernels.segments import (
     build_index,

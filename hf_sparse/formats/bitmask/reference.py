@@ -6,8 +6,8 @@ import torch
 
 from hf_sparse.bits import unpackbits
 from hf_sparse.bits.views import as_bits, is_nonzero, row_chunks
-from hf_sparse.formats.bitmask.layout import PER_TILE
 from hf_sparse.formats.bitmask.mask import encode_mask
+from hf_sparse.formats.bitmask.sizes import PER_TILE
 from hf_sparse.kernels.plans import Plan, Sections
 from hf_sparse.kernels.segments import segment_starts
 

@@ -1,20 +1,21 @@
-"""What `huffman`'s decoders rely on to stay in bounds: an index that agrees with the tiers."""
+"""Checks that `huffman`'s index agrees with its tiers, which keeps the decoders in bounds."""
 
 import numpy as np
 
 from hf_sparse.bits.views import ceil_div
 from hf_sparse.formats.huffman.counting import count_onward, index_entry
-from hf_sparse.formats.huffman.layout import BLOCK, SPARE_WORDS, last_bits_of
+from hf_sparse.formats.huffman.sizes import BLOCK, SPARE_WORDS
 from hf_sparse.kernels.on_cpu.threads import serial_kernel
 from hf_sparse.kernels.plans import Plan, Sections, has_open_length
 
 
-def find_fault(plan: Plan, sections: Sections) -> str | None:
+def find_fault(plan: Plan, sections: Sections, last_bits: int) -> str | None:
+    """Returns why a decoder must not read these sections, or None if it may."""
     first, tail, table = (sections[name].numpy().ravel() for name in ("first", "tail", "table"))
     if (table[:2] >> 24).any():
         return "its table has a symbol for the digit 3"
     offsets, bases = (sections[name].numpy().ravel() for name in ("tier_offsets", "tier_bases"))
-    second_word, per_word = int(sections["escape_starts"][-1]) + 1, 64 // last_bits_of(plan)
+    second_word, per_word = int(sections["escape_starts"][-1]) + 1, 64 // last_bits
     second_end, last_end = _ends(
         first.view(np.uint8), tail.view(np.uint8), offsets.view(np.uint16), bases, 32 * second_word
     )
@@ -30,7 +31,7 @@ def find_fault(plan: Plan, sections: Sections) -> str | None:
 def _ends(
     first: np.ndarray, tail: np.ndarray, offsets: np.ndarray, bases: np.ndarray, second: int
 ) -> tuple[int, int]:
-    """The fields at which the second tier and the last end, or -1 if the index is wrong."""
+    """Returns the fields at which the second tier and the last end, or -1 if the index is wrong."""
     last = bases[len(bases) // 2]
     for block in range(len(offsets) // 2):
         if index_entry(offsets, bases, block) != (second, last):

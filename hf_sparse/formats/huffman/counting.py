@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from hf_sparse.formats.huffman.layout import PER_TILE
+from hf_sparse.formats.huffman.sizes import PER_TILE
 from hf_sparse.kernels.on_cpu.intrinsics import count_ones, load_i64
 from hf_sparse.kernels.on_cpu.threads import inner_kernel
 
@@ -16,7 +16,7 @@ def _onward_flags(word: int) -> int:
 
 @inner_kernel
 def count_onward(tier: np.ndarray, start: int, end: int) -> int:
-    """The number of 3s from digit `start` up to digit `end` of a tier's bytes."""
+    """Returns the number of 3s from digit `start` up to digit `end` of a tier's bytes."""
     if start >= end:
         return 0
     count = 0
@@ -34,7 +34,7 @@ def count_onward(tier: np.ndarray, start: int, end: int) -> int:
 
 @inner_kernel
 def index_entry(offsets: np.ndarray, bases: np.ndarray, block: int) -> tuple[int, int]:
-    """Where the second tier and the last go on at the start of a block. Both arrays are flat."""
+    """Returns where the second tier and the last go on at a block's start. The arrays are flat."""
     tile = block // PER_TILE
     second = bases[tile] + np.int64(offsets[block])
     return second, bases[len(bases) // 2 + tile] + np.int64(offsets[len(offsets) // 2 + block])

@@ -11,7 +11,8 @@ import numpy as np
 from hf_sparse.formats.huffman.code import ONWARD
 from hf_sparse.formats.huffman.counting import count_onward, index_entry
 from hf_sparse.formats.huffman.cpu_encode import encode
-from hf_sparse.formats.huffman.layout import BLOCK, FIRST_ORDER
+from hf_sparse.formats.huffman.layout import FIRST_ORDER
+from hf_sparse.formats.huffman.sizes import BLOCK
 from hf_sparse.kernels.exponents import GROUP, SWAPPED_BITS
 from hf_sparse.kernels.on_cpu.decoders import COLS, DATA_WIDTH, RowDecoder, Source, section
 from hf_sparse.kernels.on_cpu.intrinsics import count_ones, prefetch, stack_array

@@ -8,7 +8,8 @@ from hf_sparse.bits.views import ceil_div
 from hf_sparse.formats.huffman import layout
 from hf_sparse.formats.huffman.code import ONWARD, build_code
 from hf_sparse.formats.huffman.counting import count_onward
-from hf_sparse.formats.huffman.layout import BLOCK, FIRST_ORDER
+from hf_sparse.formats.huffman.layout import FIRST_ORDER
+from hf_sparse.formats.huffman.sizes import BLOCK
 from hf_sparse.kernels.exponents import GROUP
 from hf_sparse.kernels.on_cpu.intrinsics import count_ones, load_i64, store_i64
 from hf_sparse.kernels.on_cpu.shuffles import shuffle_bytes

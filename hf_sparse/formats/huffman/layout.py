@@ -33,13 +33,10 @@ import torch
 from hf_sparse.bits.views import Spec, ceil_div, round_up
 from hf_sparse.formats.base import ExponentFormat
 from hf_sparse.formats.huffman.code import LAST_BITS, TABLE_BYTES, Code
+from hf_sparse.formats.huffman.sizes import BLOCK, PER_TILE, SPARE_WORDS
 from hf_sparse.kernels import exponents
 from hf_sparse.kernels.exponents import GROUP
 from hf_sparse.kernels.plans import DATA_WIDTH, OPEN, Plan, Sections, Shapes
-
-BLOCK = 2048
-PER_TILE = 0x10000 // BLOCK
-SPARE_WORDS = 8  # A decoder may read a vector past the end of a tier.
 
 # For each field of a word of `first`, from the lowest on: the weight whose digit it holds.
 FIRST_ORDER = tuple(field // 2 + field % 2 * 8 for field in range(GROUP))
@@ -60,7 +57,7 @@ def count_blocks(rows: int, cols: int) -> int:
 def assemble(
     code: Code, shared: Sections, tiers: Sequence[torch.Tensor], before: torch.Tensor
 ) -> Sections:
-    """All the sections, from those of kernels/exponents.py and the bytes of the three tiers.
+    """Returns all the sections, from those of kernels/exponents.py and the bytes of the three tiers.
 
     `before` is [2, blocks]: how many fields of the second tier and the last precede each block.
     """
@@ -113,6 +110,7 @@ class Huffman(ExponentFormat):
         return next(((bits,) for bits in LAST_BITS if found.shape[1:] == (bits,)), LAST_BITS[:1])
 
     def find_section_fault(self, plan: Plan, sections: Sections) -> str | None:
-        from hf_sparse.formats.huffman import checks  # Which imports numba.
+        from hf_sparse.formats.huffman import checks  # It imports numba, which is slow to load.
 
-        return super().find_section_fault(plan, sections) or checks.find_fault(plan, sections)
+        fault = super().find_section_fault(plan, sections)
+        return fault or checks.find_fault(plan, sections, last_bits_of(plan))

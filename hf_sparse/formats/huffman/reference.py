@@ -7,7 +7,8 @@ from torch.nn.functional import pad
 
 from hf_sparse.formats.huffman import layout
 from hf_sparse.formats.huffman.code import ONWARD, build_code
-from hf_sparse.formats.huffman.layout import BLOCK, FIRST_ORDER
+from hf_sparse.formats.huffman.layout import FIRST_ORDER
+from hf_sparse.formats.huffman.sizes import BLOCK
 from hf_sparse.kernels.exponents import GROUP
 from hf_sparse.kernels.plans import Plan, Sections
 from hf_sparse.kernels.reference import (
