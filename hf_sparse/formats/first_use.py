@@ -30,6 +30,12 @@ from hf_sparse.formats.known_answers import (
 from hf_sparse.formats.table import FORMATS
 from hf_sparse.formats.torch_encoding import encode_in_torch
 from hf_sparse.kernels.runs import Runs
+from hf_sparse.torch_internals import (
+    DisableTorchFunction,
+    count_dispatch_modes,
+    is_functorch_active,
+    is_jit_tracing,
+)
 
 VARIABLE = "HF_SPARSE_SELF_TEST"
 
@@ -84,9 +90,9 @@ def ensure_proven(format: Format, kernel: str, dtype: torch.dtype, device: torch
 def _must_wait(device: torch.device) -> bool:
     if (
         torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
+        or count_dispatch_modes()
+        or is_functorch_active()
+        or is_jit_tracing()
     ):
         return True
     return _is_capturing(device)
@@ -125,7 +131,7 @@ def _prove_once(key: Key) -> None:
 def _plain_torch(device: torch.device) -> Iterator[None]:
     """Sets aside the caller's modes. A default device is one of the torch function modes."""
     with (
-        torch._C.DisableTorchFunction(),
+        DisableTorchFunction(),
         torch.inference_mode(False),
         torch.no_grad(),
         torch.autocast(device.type, enabled=False),

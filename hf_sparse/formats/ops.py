@@ -8,6 +8,7 @@ from hf_sparse.bits.views import Spec, matrix_shape
 from hf_sparse.formats.first_use import ensure_proven
 from hf_sparse.formats.table import CURRENT, FORMATS, LAYOUTS
 from hf_sparse.kernels.runs import Runs
+from hf_sparse.torch_internals import count_dispatch_modes, is_functorch_active, is_jit_tracing
 
 Tensors = Sequence[torch.Tensor]
 
@@ -31,9 +32,9 @@ def is_unobserved(tensor: torch.Tensor) -> bool:
         torch.compiler.is_compiling()
         or type(tensor) not in _PLAIN
         or tensor.is_meta
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
+        or count_dispatch_modes()
+        or is_functorch_active()
+        or is_jit_tracing()
     )
 
 

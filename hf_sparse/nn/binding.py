@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch.autograd import forward_ad
 
 from hf_sparse.backend import backend_for
 from hf_sparse.bits.views import Spec, matrix_shape
@@ -13,6 +12,7 @@ from hf_sparse.formats.ops import is_unobserved
 from hf_sparse.kernels.plans import Plan
 from hf_sparse.nn.fused import autocast_changes, limits
 from hf_sparse.nn.gpu_binding import GpuBinding
+from hf_sparse.torch_internals import forward_ad_level
 
 if TYPE_CHECKING:
     from hf_sparse.kernels.on_cpu.orders import DenseOp
@@ -96,7 +96,7 @@ class Binding:
             )
             and payloads[0].is_contiguous()
             and payloads[-1].is_contiguous()
-            and forward_ad._current_level < 0  # A kernel would drop the tangent.
+            and forward_ad_level() < 0  # A kernel would drop the tangent.
             and not autocast_changes(self._device, self._dtype)
         )
 

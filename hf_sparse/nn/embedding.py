@@ -5,6 +5,7 @@ from torch import nn
 
 from hf_sparse.nn.functional import LOOKUP
 from hf_sparse.nn.module import CompressedModule, to_dense, weight_property
+from hf_sparse.torch_internals import assert_async
 
 
 class CompressedEmbedding(CompressedModule, nn.Embedding):
@@ -32,6 +33,6 @@ def _check_range(indices: torch.Tensor, rows: int) -> None:
     """Fails as the dense lookup does: at once on the CPU, and on a GPU without waiting for it."""
     in_range = ((indices >= 0) & (indices < rows)).all()
     if torch.compiler.is_compiling() or not indices.is_cpu or type(indices) is not torch.Tensor:
-        torch._assert_async(in_range, "index out of range in an embedding")
+        assert_async(in_range, "index out of range in an embedding")
     elif not in_range:
         raise IndexError(f"index out of range in an embedding of {rows} rows")

@@ -7,6 +7,7 @@ import torch
 from hf_sparse.backend import backend_for
 from hf_sparse.bits.views import dtype_name, row_chunks
 from hf_sparse.formats import DENSE, FORMATS, CompressedTensor, ops
+from hf_sparse.torch_internals import ONEDNN_SUPPORTS, forward_ad_level, is_any_autocast_enabled
 
 # Past these many rows of input, decoding once and calling a library's matmul should win.
 MOST_ROWS_ON_GPU = 32
@@ -64,7 +65,7 @@ def suits_fused(x: torch.Tensor, compressed: CompressedTensor, bias: torch.Tenso
         and x.shape[-1:] == (cols,)
         and x.numel() * rows > 0
         and device == compressed.device
-        and torch.autograd.forward_ad._current_level < 0  # A kernel would drop the tangent.
+        and forward_ad_level() < 0  # A kernel would drop the tangent.
         and (bias is None or (bias.shape, bias.dtype, bias.device) == ((rows,), dtype, device))
         and not autocast_changes(device, dtype)
     )
@@ -85,7 +86,7 @@ def fused_product(
 def autocast_changes(device: torch.device, dtype: torch.dtype) -> bool:
     """Whether autocast would run a product of this dtype in another."""
     return (
-        torch._C._is_any_autocast_enabled()
+        is_any_autocast_enabled()
         and torch.is_autocast_enabled(device.type)
         and torch.get_autocast_dtype(device.type) != dtype
     )
@@ -105,12 +106,8 @@ def limits(backend: str, dtype: torch.dtype) -> tuple[int, bool]:
 
 @functools.cache
 def _cpu_multiplies(dtype: torch.dtype) -> bool:
-    """Whether torch hands this dtype to oneDNN. Where it does not, float32 is faster."""
-    if not torch.backends.mkldnn.is_available():
-        return False
-    if dtype == torch.bfloat16:
-        return torch.ops.mkldnn._is_mkldnn_bf16_supported()
-    return torch.ops.mkldnn._is_mkldnn_fp16_supported()
+    """Returns whether torch hands this dtype to oneDNN. Where it does not, float32 is faster."""
+    return dtype in ONEDNN_SUPPORTS and ONEDNN_SUPPORTS[dtype]()
 
 
 def _product_in_float32(

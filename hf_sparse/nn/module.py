@@ -15,6 +15,7 @@ from hf_sparse.nn.binding import Binding
 from hf_sparse.nn.functional import DECODE
 from hf_sparse.nn.state import checked_payloads
 from hf_sparse.nn.weight import ReadOnlyWeight, refuse_write
+from hf_sparse.torch_internals import is_any_autocast_enabled
 
 
 def payload_name(weight_name: str, part: str) -> str:
@@ -96,7 +97,7 @@ class CompressedModule(nn.Module):
         PEFT widens a model to float32 one parameter at a time, and skips the integer payloads, so
         a float32 input is the only sign of it.
         """
-        is_widened = x.dtype == torch.float32 and not torch._C._is_any_autocast_enabled()
+        is_widened = x.dtype == torch.float32 and not is_any_autocast_enabled()
         return (
             torch.promote_types(self.compute_dtype, x.dtype) if is_widened else self.compute_dtype
         )

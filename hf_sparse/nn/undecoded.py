@@ -9,11 +9,16 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
 
 from hf_sparse.formats import CompressedTensor
 from hf_sparse.nn.binding import Binding
 from hf_sparse.nn.module import to_dense
+from hf_sparse.torch_internals import (
+    DisableTorchFunctionSubclass,
+    grouped_mm,
+    make_wrapper_subclass,
+    tree_map_only,
+)
 
 Tensor = torch.Tensor
 
@@ -56,7 +61,7 @@ class Undecoded(Tensor):
         shape, strides = ((cols, rows), (1, cols)) if is_flipped else ((rows, cols), (cols, 1))
         if not is_one:
             shape, strides = (len(experts), *shape), (rows * cols, *strides)  # type: ignore[assignment]
-        self = Tensor._make_wrapper_subclass(
+        self = make_wrapper_subclass(
             cls, shape, strides, dtype=weight.stored.dtype, device=weight.stored.device
         )
         self._weight, self._experts, self._is_flipped = weight, experts, is_flipped
@@ -65,7 +70,7 @@ class Undecoded(Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        with torch._C.DisableTorchFunctionSubclass():
+        with DisableTorchFunctionSubclass():
             if func in _DESCRIBING:
                 return func(*args, **kwargs)
             if func in _SHORTCUTS and (result := _SHORTCUTS[func](*args, **kwargs)) is not None:
@@ -159,7 +164,7 @@ def _matmul(x: Any, weight: Any = None, **named: Any) -> Tensor | None:
 def _run_grouped(x: Tensor, held: Tensor, bias: Any, flip: Any) -> Tensor:
     """There are two groups, in case torch treats a lone one as a plain product."""
     ends = torch.tensor([len(x), 2 * len(x)], dtype=torch.int32, device="cpu")
-    out = torch._grouped_mm(x.repeat(2, 1), flip(held.repeat(2, 1, 1)), offs=ends)
+    out = grouped_mm(x.repeat(2, 1), flip(held.repeat(2, 1, 1)), offs=ends)
     return out.view(2, len(x), -1)
 
 
@@ -206,6 +211,6 @@ _SHORTCUTS: dict[Any, Callable[..., Tensor | None]] = {
     Tensor.transpose: _transpose,
     torch.nn.functional.linear: _linear,
     **dict.fromkeys((torch.matmul, Tensor.matmul, Tensor.__matmul__), _matmul),
-    torch._grouped_mm: _grouped,
+    grouped_mm: _grouped,
     torch.bmm: _batched,
 }

@@ -9,7 +9,14 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
+
+from hf_sparse.torch_internals import (
+    disabled_torch_function,
+    make_wrapper_subclass,
+    schema_of,
+    tree_leaves,
+    tree_map_only,
+)
 
 
 def refuse_write() -> NoReturn:
@@ -22,7 +29,7 @@ class ReadOnlyWeight(torch.Tensor):
     _is_hf_initialized = True  # Tells Transformers not to fill it with random numbers.
     _decode: Callable[[], torch.Tensor]
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = disabled_torch_function
 
     @staticmethod
     def __new__(
@@ -31,7 +38,7 @@ class ReadOnlyWeight(torch.Tensor):
         """`like` is a meta tensor with the dtype, shape and strides of `decode()`."""
         # Autograd refuses to record an inference tensor as the view of an ordinary one.
         with torch.inference_mode(like.is_inference()):
-            weight = torch.Tensor._make_wrapper_subclass(
+            weight = make_wrapper_subclass(
                 cls, like.shape, like.stride(), like.storage_offset(), None, like.dtype,
                 device=device,
             )  # fmt: skip
@@ -53,7 +60,7 @@ class ReadOnlyWeight(torch.Tensor):
         # Under inference_mode, ops such as reshape arrive whole, and may or may not be views.
         if op.is_view and (result := op.decompose(*args, **kwargs)) is not NotImplemented:
             return result
-        for i, argument in enumerate(op._schema.arguments):
+        for i, argument in enumerate(schema_of(op).arguments):
             if argument.alias_info is not None and argument.alias_info.is_write:
                 written = args[i] if i < len(args) else kwargs.get(argument.name)
                 if any(isinstance(leaf, cls) for leaf in tree_leaves(written)):

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from hf_sparse.pruning.samples import Sample
+from hf_sparse.torch_internals import tree_leaves, tree_map_only
 
 
 class Block(NamedTuple):

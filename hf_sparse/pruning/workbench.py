@@ -7,10 +7,10 @@ from typing import Any, TypeVar
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_map_only
 
 from hf_sparse.pruning.observers import Observer, first_input, matrix_of
 from hf_sparse.pruning.replay import Call, tensors_in
+from hf_sparse.torch_internals import tree_map_only, version_of
 
 _Observer = TypeVar("_Observer", bound=Observer)
 
@@ -71,7 +71,7 @@ class Workbench:
 
         def record(name: str, layer: nn.Module, args: Any, kwargs: Any) -> None:
             x = first_input(args, kwargs)
-            inputs[name].append((x, x._version))  # Holding it keeps its id from being reused.
+            inputs[name].append((x, version_of(x)))  # Holding it keeps its id from being reused.
 
         with contextlib.ExitStack() as hooks:
             for name, layer in self.layers.items():

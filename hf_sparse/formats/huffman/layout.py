@@ -57,7 +57,7 @@ def count_blocks(rows: int, cols: int) -> int:
 def assemble(
     code: Code, shared: Sections, tiers: Sequence[torch.Tensor], before: torch.Tensor
 ) -> Sections:
-    """Returns all the sections, from those of kernels/exponents.py and the bytes of the three tiers.
+    """Returns all the sections, given those of kernels/exponents.py and the three tiers' bytes.
 
     `before` is [2, blocks]: how many fields of the second tier and the last precede each block.
     """

@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedConfig
 from transformers.integrations import moe
@@ -28,6 +27,7 @@ from hf_sparse.nn.module import (
     weight_property,
 )
 from hf_sparse.nn.undecoded import Experts, Undecoded
+from hf_sparse.torch_internals import forward_ad_level, is_any_autocast_enabled
 
 _WEIGHTS = ("gate_up_proj", "up_proj", "down_proj")
 # Decoding an expert and multiplying moves about four times the bytes of one fused product.
@@ -119,8 +119,8 @@ class CompressedExperts(CompressedModule):
             and 0 < len(hidden) <= MOST_ROWS_ON_GPU
             and chosen.numel() <= _MOST_FUSED_USES * self.num_experts
             and hidden.dtype == self.compute_dtype
-            and forward_ad._current_level < 0  # A kernel would drop the tangent.
-            and not torch._C._is_any_autocast_enabled()
+            and forward_ad_level() < 0  # A kernel would drop the tangent.
+            and not is_any_autocast_enabled()
             and not self.why_exact()
         )
 

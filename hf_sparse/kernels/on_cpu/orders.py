@@ -7,7 +7,7 @@ never assumed. Each call that differs in any of those is tried anew, on the data
 import functools
 import math
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -18,6 +18,7 @@ from hf_sparse.kernels.on_cpu.decoders import COLS, RowDecoder, Source, section
 from hf_sparse.kernels.on_cpu.products import Order, Product, suits_pairs
 from hf_sparse.kernels.on_cpu.threads import inner_kernel
 from hf_sparse.kernels.plans import Plan, Section
+from hf_sparse.torch_internals import MATMUL_SWITCHES
 
 # Past this many rows of input, a matmul with bf16 instructions hides the cost of decoding first.
 SMALL_BATCH = 64
@@ -43,15 +44,8 @@ class Call(NamedTuple):
     has_bias: bool
 
 
-_C: Any = torch._C
-# The switches by which torch chooses a matmul on the CPU.
-_SWITCHES = (
-    torch.get_num_threads,
-    _C._get_mkldnn_enabled,
-    _C._get_mkldnn_deterministic,
-    _C._get_deterministic_algorithms,
-    _C._get_cpu_allow_fp16_reduced_precision_reduction,
-)
+# torch chooses a matmul on the CPU by these switches.
+_SWITCHES = (torch.get_num_threads, *MATMUL_SWITCHES)
 
 
 def exact_product(call: Call) -> Product | None:

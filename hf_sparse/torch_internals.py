@@ -1,0 +1,70 @@
+"""Every private name of torch that hf_sparse uses, so that a new torch can break only this file.
+
+Importing it fails if one is missing. The names are bound directly, with no Python function around
+them, since layers call several of them in each forward pass and `torch.compile` knows them by
+identity. `Module._parameters`, `Module._buffers` and the methods that subclasses are meant to
+override are used where they are needed.
+"""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+
+def _reader(name: str, example: object) -> Callable[[Any], Any]:
+    """Returns a function that reads an attribute, after checking that `example` has it."""
+    getattr(example, name)
+    return operator.attrgetter(name)
+
+
+try:
+    from torch.utils._pytree import tree_leaves as tree_leaves
+    from torch.utils._pytree import tree_map_only as tree_map_only
+
+    _C: Any = torch._C
+
+    # These say whether anything traces, transforms or intercepts the current call.
+    count_dispatch_modes = _C._len_torch_dispatch_stack
+    is_functorch_active = _C._are_functorch_transforms_active
+    is_jit_tracing = _C._is_tracing
+    is_any_autocast_enabled = _C._is_any_autocast_enabled
+    # The level is negative outside forward-mode autograd. It changes, so each call reads it anew.
+    forward_ad_level = functools.partial(getattr, forward_ad, "_current_level")
+    forward_ad_level()
+
+    # Tensor subclasses are built with these.
+    make_wrapper_subclass = torch.Tensor._make_wrapper_subclass
+    disabled_torch_function = _C._disabled_torch_function_impl
+    DisableTorchFunction = _C.DisableTorchFunction
+    DisableTorchFunctionSubclass = _C.DisableTorchFunctionSubclass
+    schema_of = _reader("_schema", torch.ops.aten.add.Tensor)
+
+    # A tensor's version counts the writes that were made to it in place.
+    version_of = _reader("_version", torch.Tensor)
+
+    # These ops are private in the oldest torch that hf_sparse supports.
+    assert_async = torch._assert_async
+    grouped_mm = torch._grouped_mm
+
+    # torch chooses a matmul on the CPU by these switches.
+    MATMUL_SWITCHES = (
+        _C._get_mkldnn_enabled,
+        _C._get_mkldnn_deterministic,
+        _C._get_deterministic_algorithms,
+        _C._get_cpu_allow_fp16_reduced_precision_reduction,
+    )
+
+    # Each function says whether oneDNN takes its dtype here. A build without oneDNN has neither.
+    ONEDNN_SUPPORTS: dict[torch.dtype, Callable[[], bool]] = {}
+    if torch.backends.mkldnn.is_available():
+        ONEDNN_SUPPORTS[torch.bfloat16] = torch.ops.mkldnn._is_mkldnn_bf16_supported
+        ONEDNN_SUPPORTS[torch.float16] = torch.ops.mkldnn._is_mkldnn_fp16_supported
+except (AttributeError, ImportError) as error:
+    raise ImportError(
+        f"hf_sparse relies on a private name that torch {torch.__version__} lacks ({error}). "
+        'Upgrade hf-sparse, or install a torch that it supports: pip install "torch>=2.11,<2.15"'
+    ) from error
