@@ -207,11 +207,14 @@ class ClassRecipe(NamedTuple):
     name: str
 
 
+def joined_class(first: type[nn.Module], second: type[nn.Module], name: str) -> Any:
+    """Returns the one class with these two bases and this name. Its instances can be pickled."""
+    return _make_class(ClassRecipe(first, second, name))
+
+
 @functools.cache
-def joined_class(first: type[nn.Module], second: type[nn.Module], name: str, /) -> Any:
-    """Returns the class with these two bases, whose instances can be pickled."""
-    recipe = ClassRecipe(first, second, name)
-    return type(name, (first, second), {"_made_from": recipe, "__module__": __name__})
+def _make_class(recipe: ClassRecipe) -> type:
+    return type(recipe.name, recipe[:2], {"_made_from": recipe, "__module__": __name__})
 
 
 def _new_module(*recipe: Any) -> nn.Module:
