@@ -4,11 +4,12 @@ import gc
 import itertools
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 import transformers
 from torch.profiler import ProfilerActivity, profile
+from transformers import PreTrainedModel
 
 from hf_sparse.bench.layers import Row
 from hf_sparse.bench.timing import wait_for
@@ -22,8 +23,8 @@ from hf_sparse.nn.slots import compressed_slots
 _PROMPT_TOKENS = 8
 
 
-def random_model(layers: int) -> Any:
-    """A Llama with SmolLM2-360M's layers, which needs no download."""
+def random_model(layers: int) -> PreTrainedModel:
+    """Returns a Llama with SmolLM2-360M's layers, which needs no download."""
     sizes: dict[str, Any] = {"hidden_size": 960, "intermediate_size": 2560, "vocab_size": 1024}
     sizes |= {"num_attention_heads": 15, "num_key_value_heads": 5, "num_hidden_layers": layers}
     with torch.random.fork_rng(devices=[]):
@@ -47,11 +48,11 @@ def generating(
                 result = _measure(model, tokens, runs) | {"fused_share": share}
                 speed = result["tokens_per_second"] / dense["tokens_per_second"]
                 yield {"format": format, "matmul": matmul, **result, "speed": speed}
-            del model  # Before the next is loaded.
+            del model  # It must be freed before the next is loaded.
 
 
-def _fused_share(model: Any) -> float:
-    """The fraction of the compressed weights for which one token runs a fused kernel."""
+def _fused_share(model: PreTrainedModel) -> float:
+    """Returns the fraction of the compressed weights for which one token runs a fused kernel."""
     fused = total = 0
     for slot in compressed_slots(model).values():
         weights = slot.stored.shape.numel()
@@ -60,14 +61,15 @@ def _fused_share(model: Any) -> float:
     return fused / max(1, total)
 
 
-def _measure(model: Any, tokens: int, runs: int) -> Row:
+def _measure(model: PreTrainedModel, tokens: int, runs: int) -> Row:
     if not model.can_generate():
         raise ValueError(f"{type(model).__name__} does not generate text. Give a language model.")
     prompt = torch.arange(3, 3 + _PROMPT_TOKENS, device=model.device)[None]
+    generate = cast(Callable[..., object], model.generate)  # Only some model classes declare it.
 
     def seconds_for(count: int) -> float:
         start = time.perf_counter()
-        model.generate(
+        generate(
             prompt,
             attention_mask=torch.ones_like(prompt),
             min_new_tokens=count,
@@ -88,7 +90,7 @@ def _measure(model: Any, tokens: int, runs: int) -> Row:
 
 
 def _peak_bytes(run: Callable[[], Any], device: torch.device) -> int:
-    """The most tensor memory that `run` holds at once."""
+    """Returns the most tensor memory that `run` holds at once."""
     if device.type == "cuda":
         gc.collect()  # An earlier model that was freed during the run would hide its peak.
         torch.cuda.reset_peak_memory_stats(device)

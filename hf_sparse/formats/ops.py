@@ -27,7 +27,10 @@ _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
 def is_unobserved(tensor: torch.Tensor) -> bool:
-    """Whether nothing traces or fakes this call. The dispatcher costs as much as a small layer."""
+    """Returns whether nothing traces or fakes this call, so that it may skip the dispatcher.
+
+    The dispatcher costs as much as a small layer.
+    """
     return not (
         torch.compiler.is_compiling()
         or type(tensor) not in _PLAIN
@@ -41,7 +44,7 @@ def is_unobserved(tensor: torch.Tensor) -> bool:
 def decode(
     payloads: Tensors, format: str, version: int, shape: Sequence[int], dtype: torch.dtype
 ) -> torch.Tensor:
-    """A new tensor for each call, so that threads and streams share nothing."""
+    """Decodes into a new tensor for each call, so that threads and streams share nothing."""
     run = _decode if is_unobserved(payloads[0]) else torch.ops.hf_sparse.decode.default
     return run(payloads, format, version, shape, dtype)
 
@@ -54,7 +57,7 @@ def select(
     dtype: torch.dtype,
     index: torch.Tensor,
 ) -> torch.Tensor:
-    """`decode(...)[index]`, decoding nothing else. An entry out of range is left unwritten."""
+    """Returns `decode(...)[index]`, decoding nothing else. An entry out of range stays unset."""
     run = _select if is_unobserved(index) else torch.ops.hf_sparse.select.default
     return run(payloads, format, version, shape, dtype, index)
 
@@ -62,7 +65,7 @@ def select(
 def multiply(
     payloads: Tensors, format: str, x: torch.Tensor, bias: torch.Tensor | None, rows: int
 ) -> torch.Tensor:
-    """`x @ weight.T + bias` in one fused kernel, for the format's current version.
+    """Computes `x @ weight.T + bias` in one fused kernel, for the format's current version.
 
     Shapes, dtypes and devices must already agree.
     """
@@ -73,7 +76,7 @@ def multiply(
 def multiply_chosen(
     payloads: Tensors, format: str, x: torch.Tensor, chosen: torch.Tensor, shape: Sequence[int]
 ) -> torch.Tensor:
-    """`weight[chosen[i]] @ x[i]` for each row of `x`, in one fused Triton kernel.
+    """Computes `weight[chosen[i]] @ x[i]` for each row of `x`, in one fused Triton kernel.
 
     `shape` is [experts, outputs, inputs]. A number out of range counts as the nearest expert.
     """

@@ -1,4 +1,4 @@
-"""A weight's product, with what its kernels need prepared once."""
+"""Prepares once what a weight's kernels need, so that each product costs the host little."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -22,8 +22,9 @@ _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
 class Binding:
-    """It holds no tensor and no tensor's address, so it keeps no memory alive and reads none late.
+    """The prepared kernel calls of one compressed weight.
 
+    It holds no tensor and no tensor's address, so it keeps no memory alive and reads none late.
     It serves any payloads that it `fits`, such as those that offloading brings for each call.
     `has_kernel` says whether a CPU kernel can decode the weight inside a product.
     """
@@ -39,7 +40,7 @@ class Binding:
         self._on_gpu = GpuBinding(stored, _plan(stored)) if is_gpu_layer else None
         if self.has_kernel:
             self._table = FORMATS[stored.format].cpu_decoder().table(_plan(stored))
-            from hf_sparse.kernels.on_cpu import orders, products  # Which import numba.
+            from hf_sparse.kernels.on_cpu import orders, products  # They import numba.
 
             self._orders, self._products = orders, products
             self._most_fused, self._has_fast_matmul = limits("cpu", stored.dtype)
@@ -61,7 +62,7 @@ class Binding:
         is_fused: bool = False,
         matrix: int = 0,
     ) -> torch.Tensor | None:
-        """What `op` gives for that matrix of the weight, or None if torch must work it out."""
+        """Returns what `op` gives for that matrix of the weight, or None to leave it to torch."""
         if self._on_gpu and self._takes(payloads, x, bias):
             return self._on_gpu.multiply(payloads, x, bias, op, is_fused)
         if not (self.has_kernel and self._takes(payloads, x, bias)):
@@ -86,7 +87,10 @@ class Binding:
     def _takes(
         self, payloads: Sequence[torch.Tensor], x: torch.Tensor, bias: torch.Tensor | None
     ) -> bool:
-        """The kernel checks nothing. Whatever is odd goes to torch, which takes it or says why."""
+        """Returns whether the operands are plain enough for a kernel, which checks nothing.
+
+        Whatever is odd goes to torch, which takes it or says why not.
+        """
         return (
             is_unobserved(x)
             and self._is_plain(x)

@@ -16,7 +16,7 @@ MOST_ROWS_ON_CPU_WITH_16_BIT_MATMUL = 16
 
 
 def why_not_fused(compressed: CompressedTensor, dtype: torch.dtype) -> str | None:
-    """Why this weight has no fused kernel for inputs of `dtype`, if it has none."""
+    """Returns why this weight has no fused kernel for inputs of `dtype`, if it has none."""
     if compressed.scaling is not None:
         return "8-bit weights with scales have no fused kernel"
     if (
@@ -39,13 +39,13 @@ def why_not_fused(compressed: CompressedTensor, dtype: torch.dtype) -> str | Non
 
 
 def runs_triton(device: torch.device) -> bool:
-    """An offloaded weight is on no device yet, and so it does not."""
+    """Returns whether Triton serves this device. It does not serve an offloaded weight's."""
     return device.type in ("cpu", "cuda") and backend_for(device) == "triton"
 
 
 @torch.compiler.assume_constant_result
 def _is_before_ampere(device: torch.device) -> bool:
-    """There Triton's `tl.dot` uses no tensor cores, and the kernels spill."""
+    """Returns whether the card is so old that `tl.dot` uses no tensor cores, and kernels spill."""
     capability = _nvidia_capability(device)
     return capability is not None and capability < (8, 0)
 
@@ -57,7 +57,10 @@ def _nvidia_capability(device: torch.device) -> tuple[int, int] | None:
 
 
 def suits_fused(x: torch.Tensor, compressed: CompressedTensor, bias: torch.Tensor | None) -> bool:
-    """Kernels check nothing. Whatever is odd goes to torch's matmul, which takes it or says why."""
+    """Returns whether the operands are plain enough for a fused kernel, which checks nothing.
+
+    Whatever is odd goes to torch's matmul, which takes it or says why not.
+    """
     rows, cols = compressed.shape
     dtype, device = compressed.dtype, x.device
     return (
@@ -84,7 +87,7 @@ def fused_product(
 
 
 def autocast_changes(device: torch.device, dtype: torch.dtype) -> bool:
-    """Whether autocast would run a product of this dtype in another."""
+    """Returns whether autocast would run a product of this dtype in another."""
     return (
         is_any_autocast_enabled()
         and torch.is_autocast_enabled(device.type)
@@ -94,7 +97,7 @@ def autocast_changes(device: torch.device, dtype: torch.dtype) -> bool:
 
 @torch.compiler.assume_constant_result
 def limits(backend: str, dtype: torch.dtype) -> tuple[int, bool]:
-    """The largest batch for the fused kernel, and whether torch's matmul in `dtype` is fast."""
+    """Returns the fused kernel's largest batch, and whether torch's matmul in `dtype` is fast."""
     if backend == "triton":
         return MOST_ROWS_ON_GPU, True
     if backend == "reference":
@@ -113,7 +116,7 @@ def _cpu_multiplies(dtype: torch.dtype) -> bool:
 def _product_in_float32(
     x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
 ) -> torch.Tensor:
-    """The fused kernels' twin in plain PyTorch."""
+    """Computes in plain PyTorch what the fused kernels compute."""
     inputs, out = x.float(), x.new_empty((*x.shape[:-1], len(weight)))
     with torch.autocast(x.device.type, enabled=False):
         for rows in row_chunks(weight):

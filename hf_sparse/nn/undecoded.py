@@ -1,4 +1,4 @@
-"""Experts' weights as their own implementation sees them on the CPU: tensors not yet decoded.
+"""Presents a stack of compressed experts to any implementation on the CPU as a lazy tensor.
 
 Choosing experts and transposing only describe the result. The products that implementations use
 then run in the exact kernel, an expert at a time. Any other use decodes, and runs as it always did.
@@ -47,11 +47,11 @@ class Experts:
 
 
 class Undecoded(Tensor):
-    """Some experts' matrices, or one's. An expert numbered -1 is unused, and never decoded."""
+    """A lazy tensor of one or several experts. One numbered -1 is unused, and never decoded."""
 
     _weight: Experts
     _experts: list[int]
-    _is_flipped: bool  # Whether it is the transpose of what the dense module holds.
+    _is_flipped: bool  # If true, this is the transpose of what the dense module holds.
 
     @staticmethod
     def __new__(
@@ -120,7 +120,7 @@ def _is_operand(weight: Any, dims: int, has_inputs_last: bool, x: Any) -> bool:
 
 @functools.cache
 def _dense_op(run: Callable[..., Tensor], transposed: bool, is_flipped: bool, *more: int) -> Any:
-    """`run` as the order check calls it. Checks are kept by op, so each kind of call has one."""
+    """Wraps `run` for the order check. It is cached, since the check's results are kept by op."""
 
     def op(x: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
         held = to_dense(matrix, matrix.dtype, transposed)
@@ -132,7 +132,7 @@ def _dense_op(run: Callable[..., Tensor], transposed: bool, is_flipped: bool, *m
 def _each(
     weight: Undecoded, xs: Sequence[Tensor], bias: Any, run: Any, *more: int
 ) -> list[Tensor] | None:
-    """Each expert's product with its own input, or None if any must be left to torch."""
+    """Returns each expert's product with its own input, or None if any must be left to torch."""
     op, outs = _dense_op(run, weight._weight.transposed, weight._is_flipped, *more), []
     for expert, x in zip(weight._experts, xs, strict=True):
         if x.numel():
@@ -162,7 +162,7 @@ def _matmul(x: Any, weight: Any = None, **named: Any) -> Tensor | None:
 
 
 def _run_grouped(x: Tensor, held: Tensor, bias: Any, flip: Any) -> Tensor:
-    """There are two groups, in case torch treats a lone one as a plain product."""
+    """Runs the product as two groups, in case torch treats a lone one as a plain product."""
     ends = torch.tensor([len(x), 2 * len(x)], dtype=torch.int32, device="cpu")
     out = grouped_mm(x.repeat(2, 1), flip(held.repeat(2, 1, 1)), offs=ends)
     return out.view(2, len(x), -1)
@@ -190,7 +190,7 @@ def _run_rows(x: Tensor, held: Tensor, bias: Any, flip: Any, count: int) -> Tens
 
 
 def _batched(left: Any, right: Any = None, **named: Any) -> Tensor | None:
-    """For one vector to each matrix, on either side of it."""
+    """Runs a `bmm` that has one vector for each matrix, on either side of it."""
     if _is_operand(left, 3, True, right):
         weight, x, axis, run = left, right, 2, _run_columns
     elif _is_operand(right, 3, False, left):

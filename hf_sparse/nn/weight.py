@@ -1,4 +1,4 @@
-"""What a compressed layer's `.weight` gives: a tensor that decodes on use and refuses writes.
+"""A compressed layer's `.weight` is a tensor that decodes on use and refuses writes.
 
 Models read `.weight` for its dtype or pass it to their own ops, so it must exist. A plain decoded
 copy would swallow writes, such as merging an adapter, and leave the model unchanged.
@@ -26,7 +26,7 @@ def refuse_write() -> NoReturn:
 
 
 class ReadOnlyWeight(torch.Tensor):
-    _is_hf_initialized = True  # Tells Transformers not to fill it with random numbers.
+    _is_hf_initialized = True  # This tells Transformers not to fill it with random numbers.
     _decode: Callable[[], torch.Tensor]
 
     __torch_function__ = disabled_torch_function

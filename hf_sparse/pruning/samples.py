@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
+from torch import nn
 
 Sample = dict[str, Any]
 Calibration = Iterable[torch.Tensor | Mapping[str, Any]]
@@ -23,14 +24,14 @@ def split_samples(calibration: Calibration) -> Iterator[Sample]:
     return (sample for batch in batches for sample in _unpadded(_as_inputs(batch)))
 
 
-def check_tokens(model: Any, sample: Sample) -> None:
-    """On a GPU, a token outside the embedding would end the process."""
-    tokens = sample.get("input_ids")
-    if tokens is None or not hasattr(model, "get_input_embeddings"):
+def check_tokens(model: nn.Module, sample: Sample) -> None:
+    """Raises for a token outside the embedding, which on a GPU would end the process."""
+    tokens, get_embedding = sample.get("input_ids"), getattr(model, "get_input_embeddings", None)
+    if tokens is None or get_embedding is None:
         return
     if tokens.dtype not in (torch.int32, torch.int64):
         raise TypeError(f"input_ids are {tokens.dtype}. Pass other inputs in a dict, by name.")
-    size = getattr(model.get_input_embeddings(), "num_embeddings", math.inf)
+    size = getattr(get_embedding(), "num_embeddings", math.inf)
     if len(unknown := tokens[(tokens < 0) | (tokens >= size)]):
         raise ValueError(
             f"The data has token {int(unknown[0])}, but the model knows {size}. Use the model's "

@@ -1,4 +1,4 @@
-"""One block in float32, on the device that computes."""
+"""Holds one block of a model in float32, on the device that computes, while it is pruned."""
 
 import contextlib
 import functools
@@ -28,7 +28,8 @@ class Workbench:
         self._tables = [(table, dict(table)) for table in tables]
 
     def __enter__(self) -> "Workbench":
-        copies = [self.load(own) for _, own in self._tables]  # All or none, if memory runs out.
+        # Everything is copied first, so that the block is unchanged if memory runs out.
+        copies = [self.load(own) for _, own in self._tables]
         for (table, _), copy in zip(self._tables, copies, strict=True):
             table.update(copy)
         return self
@@ -38,7 +39,7 @@ class Workbench:
             table.update(own)
 
     def load(self, tree: Any) -> Any:
-        """Copies, since a block may add to its input in place."""
+        """Returns working copies of the tensors, since a block may add to its input in place."""
 
         def copy(tensor: torch.Tensor) -> torch.Tensor:
             dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype
@@ -51,11 +52,11 @@ class Workbench:
         return self.block.forward(*args, **kwargs)
 
     def outputs(self, calls: Sequence[Call]) -> list[Any]:
-        """With the dtype, and on the device, of the model's own hidden states."""
+        """Returns each call's output, in the dtype and on the device of the hidden states."""
         return [_like_inputs(self.run(call), call) for call in calls]
 
     def observe(self, kind: type[_Observer], calls: Sequence[Call]) -> dict[str, _Observer]:
-        """By name, for the layers that the calls reach."""
+        """Runs the calls, and returns an observer for each layer that they reach, by name."""
         leaders = self._first_with_same_input(calls[0])
         own = {name: kind(self.layers[name]) for name in set(leaders.values())}
         with contextlib.ExitStack() as hooks:
@@ -66,7 +67,7 @@ class Workbench:
         return {name: own[leader] for name, leader in leaders.items() if own[leader].tokens}
 
     def _first_with_same_input(self, call: Call) -> dict[str, str]:
-        """So that Q, K and V share one observer."""
+        """Maps each layer to the first with its input, so that Q, K and V share one observer."""
         inputs: dict[str, list[tuple[torch.Tensor, int]]] = {name: [] for name in self.layers}
 
         def record(name: str, layer: nn.Module, args: Any, kwargs: Any) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 import transformers
+from transformers import PreTrainedModel
 
 from hf_sparse.bench.self_test.trials import Wrong, compare, repeat
 from hf_sparse.bench.weights import pruned_for
@@ -16,7 +17,8 @@ from hf_sparse.hosts.transformers.load import load
 from hf_sparse.nn.functional import FUSED
 from hf_sparse.nn.slots import compressed_slots, weight_slots
 
-_FUSED_TOLERANCE = 0.03  # Of the logits' norm. Another order of sums moves them by under 1%.
+# This is a share of the logits' norm. Another order of sums moves them by under 1%.
+_FUSED_TOLERANCE = 0.03
 
 
 def check_model(format: str, device: torch.device, repeats: int) -> float:
@@ -43,13 +45,15 @@ def check_model(format: str, device: torch.device, repeats: int) -> float:
     return seconds
 
 
-def _load(folder: Path, device: torch.device, config: SparseConfig | None = None) -> Any:
+def _load(
+    folder: Path, device: torch.device, config: SparseConfig | None = None
+) -> PreTrainedModel:
     options: dict[str, Any] = {"quantization_config": config} if config else {}
     return load(str(folder), dtype=torch.bfloat16, device_map=device, **options)
 
 
-def _tiny_model(format: str) -> Any:
-    """It has Linear layers and two experts. A token takes both, so rounding cannot reroute it."""
+def _tiny_model(format: str) -> PreTrainedModel:
+    """Returns a Mixtral with two experts. A token takes both, so rounding cannot reroute it."""
     sizes: dict[str, Any] = {"hidden_size": 256, "intermediate_size": 256, "vocab_size": 64}
     sizes |= {"num_attention_heads": 4, "num_key_value_heads": 4, "num_hidden_layers": 1}
     config = transformers.MixtralConfig(**sizes, num_local_experts=2, num_experts_per_tok=2)
