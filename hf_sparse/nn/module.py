@@ -202,8 +202,8 @@ class DecodingModule(CompressedModule):
 class ClassRecipe(NamedTuple):
     """The bases and the name of a class that is made at run time, for a model's own class."""
 
-    first: type[nn.Module]
-    second: type[nn.Module]
+    first: type
+    second: type
     name: str
 
 
