@@ -8,6 +8,7 @@ from hf_sparse.bits.views import Spec, matrix_shape
 from hf_sparse.formats.first_use import ensure_proven
 from hf_sparse.formats.table import CURRENT, FORMATS, LAYOUTS
 from hf_sparse.kernels.runs import Runs
+from hf_sparse.torch_internals import count_dispatch_modes, is_functorch_active, is_jit_tracing
 
 Tensors = Sequence[torch.Tensor]
 
@@ -26,21 +27,24 @@ _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
 def is_unobserved(tensor: torch.Tensor) -> bool:
-    """Whether nothing traces or fakes this call. The dispatcher costs as much as a small layer."""
+    """Returns whether nothing traces or fakes this call, so that it may skip the dispatcher.
+
+    The dispatcher costs as much as a small layer.
+    """
     return not (
         torch.compiler.is_compiling()
         or type(tensor) not in _PLAIN
         or tensor.is_meta
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
+        or count_dispatch_modes()
+        or is_functorch_active()
+        or is_jit_tracing()
     )
 
 
 def decode(
     payloads: Tensors, format: str, version: int, shape: Sequence[int], dtype: torch.dtype
 ) -> torch.Tensor:
-    """A new tensor for each call, so that threads and streams share nothing."""
+    """Decodes into a new tensor for each call, so that threads and streams share nothing."""
     run = _decode if is_unobserved(payloads[0]) else torch.ops.hf_sparse.decode.default
     return run(payloads, format, version, shape, dtype)
 
@@ -53,7 +57,7 @@ def select(
     dtype: torch.dtype,
     index: torch.Tensor,
 ) -> torch.Tensor:
-    """`decode(...)[index]`, decoding nothing else. An entry out of range is left unwritten."""
+    """Returns `decode(...)[index]`, decoding nothing else. An entry out of range stays unset."""
     run = _select if is_unobserved(index) else torch.ops.hf_sparse.select.default
     return run(payloads, format, version, shape, dtype, index)
 
@@ -61,7 +65,7 @@ def select(
 def multiply(
     payloads: Tensors, format: str, x: torch.Tensor, bias: torch.Tensor | None, rows: int
 ) -> torch.Tensor:
-    """`x @ weight.T + bias` in one fused kernel, for the format's current version.
+    """Computes `x @ weight.T + bias` in one fused kernel, for the format's current version.
 
     Shapes, dtypes and devices must already agree.
     """
@@ -72,7 +76,7 @@ def multiply(
 def multiply_chosen(
     payloads: Tensors, format: str, x: torch.Tensor, chosen: torch.Tensor, shape: Sequence[int]
 ) -> torch.Tensor:
-    """`weight[chosen[i]] @ x[i]` for each row of `x`, in one fused Triton kernel.
+    """Computes `weight[chosen[i]] @ x[i]` for each row of `x`, in one fused Triton kernel.
 
     `shape` is [experts, outputs, inputs]. A number out of range counts as the nearest expert.
     """

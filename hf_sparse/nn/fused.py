@@ -7,6 +7,7 @@ import torch
 from hf_sparse.backend import backend_for
 from hf_sparse.bits.views import dtype_name, row_chunks
 from hf_sparse.formats import DENSE, FORMATS, CompressedTensor, ops
+from hf_sparse.torch_internals import ONEDNN_SUPPORTS, forward_ad_level, is_any_autocast_enabled
 
 # Past these many rows of input, decoding once and calling a library's matmul should win.
 MOST_ROWS_ON_GPU = 32
@@ -15,7 +16,7 @@ MOST_ROWS_ON_CPU_WITH_16_BIT_MATMUL = 16
 
 
 def why_not_fused(compressed: CompressedTensor, dtype: torch.dtype) -> str | None:
-    """Why this weight has no fused kernel for inputs of `dtype`, if it has none."""
+    """Returns why this weight has no fused kernel for inputs of `dtype`, if it has none."""
     if compressed.scaling is not None:
         return "8-bit weights with scales have no fused kernel"
     if (
@@ -38,13 +39,13 @@ def why_not_fused(compressed: CompressedTensor, dtype: torch.dtype) -> str | Non
 
 
 def runs_triton(device: torch.device) -> bool:
-    """An offloaded weight is on no device yet, and so it does not."""
+    """Returns whether Triton serves this device. It does not serve an offloaded weight's."""
     return device.type in ("cpu", "cuda") and backend_for(device) == "triton"
 
 
 @torch.compiler.assume_constant_result
 def _is_before_ampere(device: torch.device) -> bool:
-    """There Triton's `tl.dot` uses no tensor cores, and the kernels spill."""
+    """Returns whether the card is so old that `tl.dot` uses no tensor cores, and kernels spill."""
     capability = _nvidia_capability(device)
     return capability is not None and capability < (8, 0)
 
@@ -56,7 +57,10 @@ def _nvidia_capability(device: torch.device) -> tuple[int, int] | None:
 
 
 def suits_fused(x: torch.Tensor, compressed: CompressedTensor, bias: torch.Tensor | None) -> bool:
-    """Kernels check nothing. Whatever is odd goes to torch's matmul, which takes it or says why."""
+    """Returns whether the operands are plain enough for a fused kernel, which checks nothing.
+
+    Whatever is odd goes to torch's matmul, which takes it or says why not.
+    """
     rows, cols = compressed.shape
     dtype, device = compressed.dtype, x.device
     return (
@@ -64,7 +68,7 @@ def suits_fused(x: torch.Tensor, compressed: CompressedTensor, bias: torch.Tenso
         and x.shape[-1:] == (cols,)
         and x.numel() * rows > 0
         and device == compressed.device
-        and torch.autograd.forward_ad._current_level < 0  # A kernel would drop the tangent.
+        and forward_ad_level() < 0  # A kernel would drop the tangent.
         and (bias is None or (bias.shape, bias.dtype, bias.device) == ((rows,), dtype, device))
         and not autocast_changes(device, dtype)
     )
@@ -83,9 +87,9 @@ def fused_product(
 
 
 def autocast_changes(device: torch.device, dtype: torch.dtype) -> bool:
-    """Whether autocast would run a product of this dtype in another."""
+    """Returns whether autocast would run a product of this dtype in another."""
     return (
-        torch._C._is_any_autocast_enabled()
+        is_any_autocast_enabled()
         and torch.is_autocast_enabled(device.type)
         and torch.get_autocast_dtype(device.type) != dtype
     )
@@ -93,7 +97,7 @@ def autocast_changes(device: torch.device, dtype: torch.dtype) -> bool:
 
 @torch.compiler.assume_constant_result
 def limits(backend: str, dtype: torch.dtype) -> tuple[int, bool]:
-    """The largest batch for the fused kernel, and whether torch's matmul in `dtype` is fast."""
+    """Returns the fused kernel's largest batch, and whether torch's matmul in `dtype` is fast."""
     if backend == "triton":
         return MOST_ROWS_ON_GPU, True
     if backend == "reference":
@@ -105,18 +109,14 @@ def limits(backend: str, dtype: torch.dtype) -> tuple[int, bool]:
 
 @functools.cache
 def _cpu_multiplies(dtype: torch.dtype) -> bool:
-    """Whether torch hands this dtype to oneDNN. Where it does not, float32 is faster."""
-    if not torch.backends.mkldnn.is_available():
-        return False
-    if dtype == torch.bfloat16:
-        return torch.ops.mkldnn._is_mkldnn_bf16_supported()
-    return torch.ops.mkldnn._is_mkldnn_fp16_supported()
+    """Returns whether torch hands this dtype to oneDNN. Where it does not, float32 is faster."""
+    return dtype in ONEDNN_SUPPORTS and ONEDNN_SUPPORTS[dtype]()
 
 
 def _product_in_float32(
     x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
 ) -> torch.Tensor:
-    """The fused kernels' twin in plain PyTorch."""
+    """Computes in plain PyTorch what the fused kernels compute."""
     inputs, out = x.float(), x.new_empty((*x.shape[:-1], len(weight)))
     with torch.autocast(x.device.type, enabled=False):
         for rows in row_chunks(weight):
