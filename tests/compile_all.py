@@ -76,6 +76,17 @@ def seven_bit_variants():
         yield packed
 
 
+def constants_of(kernel):
+    """By name. The package that holds a reader's functions stands for them."""
+    names = kernel.src.fn.arg_names
+    constants = {names[path[0]]: value for path, value in kernel.src.constants.items()}
+    if "READ" in constants:
+        constants["package"] = constants["READ"].__module__.split(".")[-2]
+    for name in ("KINDS", "OPEN", "FETCH", "READ", "COLUMN_OF"):
+        constants.pop(name, None)
+    return constants
+
+
 def main():
     torch.manual_seed(0)
     weights, stacked, results = list(variants()), list(seven_bit_variants()), []
@@ -96,8 +107,8 @@ def main():
                 hf_sparse.segment_packbits(flags, torch.tensor([0, 9, 100]), bitorder)
         for kernel in compiled:
             limit = getattr(kernel.metadata, "maxnreg", None)
-            results.append((target, kernel.name, spills(kernel), limit, str(kernel.src.constants)))
-    print(json.dumps(results))
+            results.append((target, kernel.name, spills(kernel), limit, constants_of(kernel)))
+    print(json.dumps(results, default=str))
 
 
 if __name__ == "__main__":

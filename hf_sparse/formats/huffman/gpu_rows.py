@@ -209,5 +209,6 @@ READER = TileReader(
     per_thread=16,
     indexed=layout.BLOCK,
     least_span=1024,
+    is_heavy=True,
     variant=variant,
 )

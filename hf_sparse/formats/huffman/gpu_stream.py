@@ -113,4 +113,5 @@ def stream_decoder(plan: Plan) -> Launch:
         RAW_BITS=layout.raw_bits_of(plan),
         num_warps=THREADS.value // 32,
         writes_bits=True,
+        is_crowded=layout.last_bits_of(plan) == 8,
     )

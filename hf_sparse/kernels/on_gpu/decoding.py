@@ -117,5 +117,6 @@ def tile_decoder(reader: TileReader, plan: Plan, runs: tuple[int, int] | None = 
         TILING=Tiling(height, reader.step, 8, cols if is_whole else 0, WARPS),
         writes_bits=True,
         registers=MOST_REGISTERS if runs or itemsize == 4 else None,
+        is_crowded=reader.is_heavy and is_whole and runs is not None,
         **constants,
     )

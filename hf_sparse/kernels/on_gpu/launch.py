@@ -19,6 +19,8 @@ from hf_sparse.errors import BackendError
 from hf_sparse.kernels.on_gpu.toolchain import explaining_missing_tools
 
 MOST_REGISTERS = 255
+_CROWDED_REGISTERS_ON_SM_120 = 248  # Its assembler spills at 255, but not just below.
+_CROWDED_WAVES_ON_RDNA_3 = 4  # So few leave a thread all 256 registers on every such card.
 TRITON_VERSION = tuple(map(int, triton.__version__.split(".")[:2]))
 
 # A launcher's arguments are private to Triton. These are the versions that they were checked on.
@@ -31,7 +33,8 @@ class Launch:
 
     Every call must bring tensors of the same dtypes, on one device. It keeps none of them.
     `registers` is how many a thread may have on NVIDIA, if the assembler is not to choose. With
-    `writes_bits`, the kernel sees the first tensor as integers of its width.
+    `writes_bits`, the kernel sees the first tensor as integers of its width. A kernel that
+    `is_crowded` needs nearly all the registers, and some compilers spill it unless they are guided.
     """
 
     def __init__(
@@ -41,10 +44,11 @@ class Launch:
         *scalars: Any,
         registers: int | None = None,
         writes_bits: bool = False,
+        is_crowded: bool = False,
         **options: Any,
     ) -> None:
         self.kernel, self.programs, self.scalars, self.options = kernel, programs, scalars, options
-        self._registers, self._writes_bits = registers, writes_bits
+        self._registers, self._writes_bits, self._is_crowded = registers, writes_bits, is_crowded
         constants = [options[name] for name in kernel.arg_names if name in options]
         self._after_tensors = (*scalars, *constants)
         # By Triton's name for a device: the launcher, and what it takes between stream and tensors.
@@ -84,7 +88,8 @@ class Launch:
             if not is_cuda:
                 _require_driver_for_cpu_tensors()
             with explaining_missing_tools():
-                compiled = run(**self.options, **_options_for_target(self._registers))
+                limits = _options_for_target(self._registers, self._is_crowded)
+                compiled = run(**self.options, **limits)
             if keeps_kernel and compiled is not None:
                 launcher = functools.partial(compiled.run, self.programs, 1, 1)
                 # The last three are for a profiler's hooks.
@@ -98,9 +103,13 @@ def _is_profiled() -> bool:
     return bool(getattr(before, "calls", before) or getattr(after, "calls", after))
 
 
-def _options_for_target(registers: int | None) -> dict[str, int]:
+def _options_for_target(registers: int | None, is_crowded: bool) -> dict[str, int]:
     """Without a limit the assembler may pick a low one and spill. Blackwell's usually does."""
     target = driver.active.get_current_target()
+    if is_crowded and str(target.arch).startswith("gfx11"):
+        return {"waves_per_eu": _CROWDED_WAVES_ON_RDNA_3}
+    if is_crowded and target.arch == 120:
+        return {"maxnreg": _CROWDED_REGISTERS_ON_SM_120}
     if target.backend == "cuda" and (registers or target.arch >= 100):
         return {"maxnreg": registers or MOST_REGISTERS}
     return {}

@@ -183,5 +183,6 @@ def _arrange(
         CHOOSES=matrices is not None,
         PIPELINED=is_small and (is_whole or not is_amd),
         registers=_LEAN_REGISTERS if is_lean else MOST_REGISTERS,
+        is_crowded=reader.is_heavy and cols % 16 != 0,
         **constants,
     )

@@ -49,6 +49,7 @@ class TileReader:
     per_thread: int  # In a product, where a thread loads 16 bytes if it can.
     indexed: int = SEGMENT  # The distance between entries of the index, where opening is cheapest.
     least_span: int = SEGMENT  # The fewest columns for which decoding should open a row.
+    is_heavy: bool = False  # Whether its largest variants take nearly all of a thread's registers.
     # Where only some weights of a row are coded: a jitted `(sections, row, cols, place, n, wanted)`
     # that gives the column of a row's n-th coded weight, and how many columns there are for each.
     column_of: Any = None
