@@ -28,6 +28,7 @@ from hf_sparse.formats import Stored
 from hf_sparse.integration import checksums
 from hf_sparse.integration.checkpoint import open_checkpoint
 from hf_sparse.integration.manifest import manifest_from_json
+from hf_sparse.nn.fused import why_not_fused
 from tests.foreign import read_folder, write_folder
 from tests.models import PRUNING, RELEASED, load_compressed
 from tests.tensors import assert_same_bits, sections_of
@@ -214,7 +215,7 @@ def run_kernels(model):
             stored = stored.unscaled()
             assert stored.decompress().shape == stored.shape
             stored.select(torch.tensor([stored.shape[0] - 1, 0], device=stored.device))
-            if stored.dtype in hf_sparse.formats.CURRENT[stored.format].fused_dtypes:
+            if why_not_fused(stored, stored.dtype) is None:
                 x = torch.ones(stored.shape[1], dtype=stored.dtype, device=stored.device)
                 hf_sparse.linear(x, stored, matmul="fused")
 
