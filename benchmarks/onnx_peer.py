@@ -43,7 +43,7 @@ print(time.perf_counter() - start)
 sys.exit(status)
 """
 _OURS = _TIMED.format(
-    imports="sys.argv[0] = 'hf-sparse'; import hf_sparse.onnx; from hf_sparse.cli.main import main",
+    imports="import hf_sparse.onnx; from hf_sparse.cli.main import main",
     call="main(['onnx', 'prune', *sys.argv[1:], '--force'])",
 )
 _THEIRS = _TIMED.format(

@@ -99,7 +99,8 @@ class _Mapping:
         if (mapped := self._mapped()) is None:
             mapped = _map(self._file, self._size).untyped_storage()
             self._mapped = weakref.ref(mapped)
-        data = torch.empty(0, dtype=torch.uint8, device="cpu").set_(mapped, first, (spec.nbytes,))
+        whole = torch.empty(0, dtype=torch.uint8, device="cpu").set_(mapped)
+        data = whole[first : first + spec.nbytes]
         is_aligned = first % spec.dtype.itemsize == 0
         return (data if is_aligned else data.clone()).view(spec.dtype).view(spec.shape)
 

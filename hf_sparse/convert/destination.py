@@ -34,10 +34,10 @@ class Destination:
         """Raises, before anything is downloaded, for what would stop the result being written."""
         if self.max_shard_size is not None:
             check_shard_size(self.max_shard_size)
-        for name in filter(None, (Path(source.name, source.subfolder), source.base)):
-            inside = (path for pattern in ("*", "*/*") for path in Path(name).glob(pattern))
-            links = filter(Path.is_symlink, inside)
-            self._check_apart([Path(name), *links] if Path(name).exists() else [])
+        bases = [Path(source.base)] if source.base else []
+        for place in filter(Path.exists, [Path(source.name, source.subfolder), *bases]):
+            inside = (path for pattern in ("*", "*/*") for path in place.glob(pattern))
+            self._check_apart([place, *filter(Path.is_symlink, inside)])
         if Path.cwd().is_relative_to(self.path.resolve()):
             # The shell would be left in a deleted folder.
             raise FileExistsError(

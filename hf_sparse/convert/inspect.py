@@ -78,7 +78,7 @@ def report_on_files(
 ) -> Report:
     """With `as_dense`, it describes the files that decompressing gives."""
     main = original.main_group("")
-    groups, layers, other_nbytes = [main] if main else original.groups, [], 0
+    groups, layers, other_nbytes = [main] if main else original.groups, list[LayerReport](), 0
     for group in groups:
         tensors, records = group.tensors, [f.record for f in group.files.values() if f.record]
         if as_dense:

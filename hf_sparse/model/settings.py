@@ -79,7 +79,8 @@ class Settings:
         manifest = manifest_from_json(saved["manifest"]) if "manifest" in saved else None
         arguments = {key: value for key, value in saved.items() if key not in ignored}
         try:
-            settings = cls(**arguments | {"overrides": dict(saved.get("overrides") or {})})
+            arguments["overrides"] = dict(saved.get("overrides") or {})
+            settings = cls(**arguments)
         except (TypeError, ValueError) as error:
             if manifest is None:
                 raise

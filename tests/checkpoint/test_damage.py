@@ -11,9 +11,9 @@ from safetensors.torch import load_file
 
 import hf_sparse
 from hf_sparse import CheckpointError, limits
-from hf_sparse.checkpoint.checksums import TABLE
+from hf_sparse.checkpoint.names import TABLE
 from hf_sparse.formats import Stored
-from hf_sparse.matching import matches
+from hf_sparse.matching import matches_regex
 from tests.support.foreign import read_folder, write_folder
 from tests.support.fuzzing import Fuzzer, reseal, run_kernels
 from tests.support.models import (
@@ -273,7 +273,7 @@ def test_limits(limit, saved, monkeypatch):
 def test_patterns_from_a_checkpoint_cannot_hang(pattern, monkeypatch):
     monkeypatch.setattr(limits, "PATTERN_SECONDS", 0.05)
     with pytest.raises(CheckpointError, match="config.json"):
-        matches(pattern, "a" * 80 + "!", whole=True)
+        matches_regex(pattern, "a" * 80 + "!", whole=True)
 
 
 @pytest.fixture(scope="module")

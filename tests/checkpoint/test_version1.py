@@ -10,7 +10,7 @@ import transformers as tf
 
 import hf_sparse
 from hf_sparse import CheckpointError, report
-from hf_sparse.hosts.transformers.ties import tied_groups
+from hf_sparse.model.ties import tied_groups
 from hf_sparse.nn.slots import Slot, compressed_slots
 from tests.support.foreign import read_folder, write_folder
 from tests.support.frozen import HASHES, VERSION_1, digest, saved_weights
@@ -123,7 +123,7 @@ def check_offloaded(model, name):
 @pytest.mark.parametrize("ends", ["cpu", "disk"])
 @pytest.mark.parametrize("name", ["llama", "mixtral", "escapes", "experts", "8-bit", "2-4-huffman"])
 def test_disk_offload(name, ends, tmp_path, monkeypatch):
-    monkeypatch.setattr("hf_sparse.checkpoint.writer._LEAST_SPILLED_BYTES", 1)
+    monkeypatch.setattr("hf_sparse.checkpoint.spill._LEAST_SPILLED_BYTES", 1)
     model = offloaded(name, tmp_path / "offloaded", "disk", ends)
     assert_saves_as_version_2(model, name, tmp_path / "again")
     check_offloaded(model, name)

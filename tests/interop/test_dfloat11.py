@@ -7,7 +7,8 @@ import transformers as tf
 
 import hf_sparse
 from hf_sparse import CheckpointError, FormatError, SparseConfig
-from hf_sparse.checkpoint.tensors import Lazy, Spec
+from hf_sparse.checkpoint.tensors import Lazy
+from hf_sparse.formats import Spec
 from hf_sparse.interop.dfloat11.unit import PARTS, Geometry, Unit, encode_unit
 from tests.support.foreign import assert_same_model, dfloat11_unit, read_folder, write_folder
 from tests.support.models import QUERY, build, formats, outputs

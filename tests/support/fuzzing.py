@@ -23,14 +23,25 @@ import transformers as tf
 import hf_sparse
 from hf_sparse import CheckpointError
 from hf_sparse.bits.views import as_bits
-from hf_sparse.checkpoint import checksums
+from hf_sparse.checkpoint.checksums import checksum_of, keys_by_weight, pack_json
+from hf_sparse.checkpoint.names import TABLE
 from hf_sparse.checkpoint.manifest import manifest_from_json
 from hf_sparse.cli.main import main as command
 from hf_sparse.formats import Stored
+<<<<<<< HEAD:tests/support/fuzzing.py
 from hf_sparse.hosts.transformers.pretrained import open_checkpoint
 from tests.support.foreign import read_folder, write_folder
 from tests.support.models import PRUNING, RELEASED, load_compressed
 from tests.support.tensors import assert_same_bits, sections_of
+=======
+from hf_sparse.integration import checksums
+from hf_sparse.integration.checkpoint import open_checkpoint
+from hf_sparse.integration.manifest import manifest_from_json
+from hf_sparse.nn.fused import why_not_fused
+from tests.foreign import read_folder, write_folder
+from tests.models import PRUNING, RELEASED, load_compressed
+from tests.tensors import assert_same_bits, sections_of
+>>>>>>> main:tests/fuzzing.py
 
 VERSION_1 = ("huffman", "fixed12", "bitmask", "2-4", "bitmask-huffman", "2-4-huffman", "8-bit")
 SETTINGS = ("quantization_config", "dfloat11_config")
@@ -76,10 +87,10 @@ def reseal(tensors, config):
     """Gives damaged tensors the right checksums, as a faulty or hostile writer would."""
     manifest = manifest_from_json(config["quantization_config"]["manifest"])
     rows = {
-        name: (checksums._checksum(name, manifest.get(name), {k: tensors[k] for k in keys}), None)
-        for name, keys in checksums._groups(tensors, manifest).items()
+        name: (checksum_of(name, manifest.get(name), {key: tensors[key] for key in keys}), None)
+        for name, keys in keys_by_weight(tensors, manifest).items()
     }
-    tensors[checksums.TABLE] = checksums.pack_table(rows)
+    tensors[TABLE] = pack_json(rows)
 
 
 def mutate_values(chooser, bits):
@@ -214,7 +225,7 @@ def run_kernels(model):
             stored = stored.unscaled()
             assert stored.decompress().shape == stored.shape
             stored.select(torch.tensor([stored.shape[0] - 1, 0], device=stored.device))
-            if stored.dtype in hf_sparse.formats.CURRENT[stored.format].fused_dtypes:
+            if why_not_fused(stored, stored.dtype) is None:
                 x = torch.ones(stored.shape[1], dtype=stored.dtype, device=stored.device)
                 hf_sparse.linear(x, stored, matmul="fused")
 

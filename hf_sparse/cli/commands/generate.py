@@ -2,6 +2,7 @@
 
 import json
 from argparse import Namespace
+from typing import Any
 
 import transformers
 
@@ -12,10 +13,10 @@ from hf_sparse.convert.loading import load_source, load_tokenizer
 
 def generate(args: Namespace) -> None:
     device, source = choose_device(args.device), source_of(args)
-    model = load_source(source, device_map=device, matmul=args.matmul)
+    model: Any = load_source(source, device_map=device, matmul=args.matmul)
     if not model.can_generate():
         raise ValueError(f"{type(model).__name__} does not generate text. Give a language model.")
-    tokenizer = load_tokenizer(source)
+    tokenizer: Any = load_tokenizer(source)
     if tokenizer.chat_template and not args.raw:
         chat = [{"role": "user", "content": args.prompt}]
         inputs = tokenizer.apply_chat_template(

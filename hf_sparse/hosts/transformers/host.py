@@ -62,7 +62,7 @@ class TransformersHost(Host):
         if earlier := getattr(model, "hf_quantizer", None):
             earlier.quantization_config.prune = config.prune or earlier.quantization_config.prune
             return
-        origin = origin_of(model.name_or_path)
+        origin = origin_of(str(model.name_or_path))
         config.base_model = public_name(origin)
         if not internals.has_used_conversions(model):
             # Saving a model that was built in memory undoes these, and so must ours.

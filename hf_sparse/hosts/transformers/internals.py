@@ -86,7 +86,7 @@ def expected_to_be_unused(model: PreTrainedModel) -> Collection[str]:
 
 def expect_unused(model: PreTrainedModel, name: str) -> None:
     patterns = {*expected_to_be_unused(model), f"^{re.escape(name)}$"}
-    model._keys_to_ignore_on_load_unexpected = patterns  # type: ignore[assignment]
+    model._keys_to_ignore_on_load_unexpected = patterns
 
 
 def set_own_ties(model: PreTrainedModel, ties: dict[str, str]) -> None:

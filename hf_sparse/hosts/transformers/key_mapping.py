@@ -36,7 +36,7 @@ def route_keys(
 ) -> dict[str, Route]:
     """Takes the steps that loading takes, in its order, since some renamings have a memory."""
     own, prefix = dict.fromkeys(model.state_dict(), True), model.base_model_prefix
-    renamings, converters = _split(copy.deepcopy(conversions))  # They remember being used.
+    renamings, converters = by_kind(copy.deepcopy(conversions))  # They remember being used.
     by_pattern = {pattern: entry for entry in converters for pattern in entry.source_patterns}
     routes = {}
     for key in sorted(set(keys), key=dot_natural_key):
@@ -53,7 +53,7 @@ def route_keys(
     return routes
 
 
-def _split(conversions: Conversions) -> tuple[list[WeightRenaming], list[WeightConverter]]:
+def by_kind(conversions: Conversions) -> tuple[list[WeightRenaming], list[WeightConverter]]:
     renamings = [entry for entry in conversions if isinstance(entry, WeightRenaming)]
     return renamings, [entry for entry in conversions if isinstance(entry, WeightConverter)]
 
@@ -66,7 +66,7 @@ class ExactRenaming(WeightRenaming):
 
     def __init__(self, final_names: Mapping[str, str], earlier: Conversions) -> None:
         super().__init__("hf_sparse", "hf_sparse")
-        renamings = _split(copy.deepcopy(earlier))[0]
+        renamings = by_kind(copy.deepcopy(earlier))[0]
         self.final_names = {
             rename_source_key(key, renamings, [])[0]: final_names[key]
             for key in sorted(final_names, key=dot_natural_key)

@@ -57,7 +57,9 @@ def load_by_tensor(
             None,
             config=config,
             state_dict={key: Slice(lazy, key in kept) for key, lazy in tensors.items()},
-            **kwargs | {"quantization_config": settings, "output_loading_info": True},
+            quantization_config=settings,
+            output_loading_info=True,
+            **kwargs,
         )
     model, info = loaded
     model.name_or_path = model.config.name_or_path = location.name
@@ -96,4 +98,5 @@ def _among_targets(keys: list[str], outline: Outline, settings: SparseConfig) ->
 def _saved_dtype(checkpoint: Checkpoint) -> torch.dtype:
     if isinstance(checkpoint.foreign, DFloat11):
         return torch.bfloat16
-    return checkpoint.config.dtype or main_dtype(checkpoint.tensors.values())
+    named: Any = checkpoint.config.dtype
+    return named or main_dtype(checkpoint.tensors.values())

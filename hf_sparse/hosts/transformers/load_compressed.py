@@ -45,7 +45,7 @@ class Arrivals:
 
     def payload_names(self) -> dict[str, str]:
         """The model's name for each payload that it takes."""
-        names = {}
+        names: dict[str, str] = {}
         for key, weight in self.weights.items():
             if self.kept.get(name := self.routes[key].name) is weight:
                 names |= {own: payload_name(name, part) for part, own in weight.keys.items()}

@@ -11,7 +11,6 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
     PrefixChange,
-    WeightConverter,
     rename_source_key,
     revert_weight_conversion,
 )
@@ -20,7 +19,7 @@ from hf_sparse.checkpoint.mismatches import check_shape
 from hf_sparse.checkpoint.tensors import Lazy
 from hf_sparse.errors import CheckpointError
 from hf_sparse.hosts.transformers import internals
-from hf_sparse.hosts.transformers.key_mapping import without_converters
+from hf_sparse.hosts.transformers.key_mapping import by_kind
 
 # Older releases of Transformers saved these buffers, which models now compute.
 _ONCE_SAVED = (r"rotary_emb\.inv_freq$", r"(^|\.)position_ids$", r"\.masked_bias$")
@@ -44,7 +43,7 @@ class Outline:
     def __init__(self, model: PreTrainedModel, key_mapping: dict[str, str] | None = None) -> None:
         self.model = model
         self.conversions = get_model_conversion_mapping(model, key_mapping)
-        self._renamings = without_converters(self.conversions)
+        self._renamings, self._converters = by_kind(self.conversions)
         self._own = self._known = model.state_dict()
         self._seen_keys: set[str] = set()
         self._name_as_saved()
@@ -58,7 +57,7 @@ class Outline:
         if any(isinstance(entry, PrefixChange) for entry in table):
             self._seen_keys.update(keys)
             for key in self._seen_keys:
-                rename_source_key(key, without_converters(table), [])  # type: ignore[arg-type]
+                rename_source_key(key, by_kind(table)[0], [])
             used = [e for e in table if not isinstance(e, PrefixChange) or e.was_used()]
             internals.set_used_conversions(self.model, used)
             self._name_as_saved()
@@ -98,9 +97,8 @@ class Outline:
 
     def own_name(self, key: str) -> str | None:
         """The model's name for a tensor that it takes as it is, without a conversion."""
-        converters = [entry for entry in self.conversions if isinstance(entry, WeightConverter)]
         prefix, name = self.model.base_model_prefix, self.renamed(key)
-        converted = rename_source_key(key, self._renamings, converters, prefix, self._own)[1]
+        converted = rename_source_key(key, self._renamings, self._converters, prefix, self._own)[1]
         return name if name in self._own and converted is None else None
 
     def is_converted(self, key: str) -> bool:

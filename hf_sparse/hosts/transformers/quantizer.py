@@ -95,7 +95,10 @@ class SparseQuantizer(HfQuantizer):
         config, files = self.quantization_config, kwargs.get("checkpoint_files") or []
         expected = {name: Spec(p.dtype, p.shape) for name, p in model.state_dict().items()}
         self._loading = loading = _Loading(model, files, expected, LoadOptions.current())
-        self._is_distributed, origin = is_distributed(model), origin_of(model.name_or_path, files)
+        self._is_distributed, origin = (
+            is_distributed(model),
+            origin_of(str(model.name_or_path), files),
+        )
         add_card_on_push(model, origin)
         if self._is_distributed:
             follow_class_changes(model)
@@ -132,7 +135,7 @@ class SparseQuantizer(HfQuantizer):
     def _prepare_for_files(self, loading: _Loading, conversions: Conversions) -> Conversions:
         """Checks a compressed checkpoint, and shapes the empty model to receive it."""
         model, config = loading.model, self.quantization_config
-        stored = open_shards(loading.files, model.name_or_path)
+        stored = open_shards(loading.files, str(model.name_or_path))
         contents = contents_of(model.config, config, stored)
         check_loadable(contents)
         arrivals = plan_arrivals(model, contents, conversions)
@@ -205,7 +208,7 @@ class SparseQuantizer(HfQuantizer):
             internals.set_used_conversions(model, renamings)
             for part in submodels(model):  # This lets `model.base_model` save properly too.
                 if part is not model and compressed_slots(part):
-                    part.hf_quantizer = self
+                    part.hf_quantizer = self  # type: ignore[assignment]
                     internals.set_used_conversions(part, [])
             guard_experts(model)
             guard_moves()
@@ -273,7 +276,7 @@ class SparseQuantizer(HfQuantizer):
         for part in submodels(model):
             self.remove_quantization_config(part)
             internals.set_used_conversions(part, None)
-        return model if dtype is None else model.to(dtype)  # type: ignore[arg-type]
+        return model if dtype is None else model.to(dtype)
 
     def _refuse_if_distributed(self, done: str) -> None:
         if self._is_distributed:

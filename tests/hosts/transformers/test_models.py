@@ -13,7 +13,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 import hf_sparse
 from hf_sparse import SparseConfig, report
-from hf_sparse.hosts.transformers import load_dense as compressing
+from hf_sparse.model import encoding
 from tests.support.models import (
     ARCHITECTURES,
     PRUNING,
@@ -143,7 +143,7 @@ def test_saving_a_reloaded_model_gives_the_same_files(checkpoint, tmp_path):
 
 
 def test_only_one_dense_weight_is_alive_while_loading(checkpoint, monkeypatch):
-    seen, try_compress = [], compressing.try_compress
+    seen, try_compress = [], encoding.try_compress
 
     def watched(matrix, *args):
         gc.collect(0)
@@ -151,7 +151,7 @@ def test_only_one_dense_weight_is_alive_while_loading(checkpoint, monkeypatch):
         seen.append(weakref.ref(matrix))
         return try_compress(matrix, *args)
 
-    monkeypatch.setattr(compressing, "try_compress", watched)
+    monkeypatch.setattr(encoding, "try_compress", watched)
     model = load_compressed(checkpoint())
     outputs(model)
     assert len(seen) == 14 and all(reference() is None for reference in seen)

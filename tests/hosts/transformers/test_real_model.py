@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
 import hf_sparse
-from hf_sparse.checkpoint.checksums import TABLE
+from hf_sparse.checkpoint.names import TABLE
 from hf_sparse.cli.main import main
 from hf_sparse.pruning.magnitude import prune_by_magnitude
 from tests.support.models import PRUNING, ROOT, SMOL, formats, load_compressed, outputs, run_python

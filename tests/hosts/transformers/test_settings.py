@@ -8,7 +8,7 @@ import transformers as tf
 
 import hf_sparse
 from hf_sparse import FormatError, SparseConfig, SparseWarning, report
-from hf_sparse.model.selection import matches
+from hf_sparse.matching import matches
 from tests.support.models import (
     QUERY,
     build,
