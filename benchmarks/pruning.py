@@ -12,6 +12,7 @@ import torch
 import hf_sparse
 from hf_sparse.cli.corpus import read_windows
 from hf_sparse.cli.devices import choose_device
+from hf_sparse.convert.loading import load_tokenizer
 from hf_sparse.convert.source import Source
 from hf_sparse.pruning.methods import METHODS
 from hf_sparse.pruning.observers import matrix_of
@@ -29,7 +30,7 @@ def main() -> None:
     parser.add_argument("--device")
     args = parser.parse_args()
 
-    tokenizer, device = Source(args.model).tokenizer(), choose_device(args.device)
+    tokenizer, device = load_tokenizer(Source(args.model)), choose_device(args.device)
     calibration = read_windows(args.calibration, tokenizer, 512, 32)
     windows = read_windows(args.evaluation, tokenizer, 512, args.skip + 16)[args.skip :]
     dense = hf_sparse.load(args.model, dtype=torch.float32, device_map=device)

@@ -23,20 +23,20 @@ import transformers
 
 import hf_sparse
 from hf_sparse.bench.weights import normal_weight
-from hf_sparse.checkpoint.checksums import verify
-from hf_sparse.checkpoint.payloads import check_structures
-from hf_sparse.checkpoint.tensors import open_tensors
-from hf_sparse.checkpoint.writer import write_shards
+from hf_sparse.checkpoint.contents import Contents
+from hf_sparse.checkpoint.location import Location
+from hf_sparse.checkpoint.payloads import check_structures, find_payloads
+from hf_sparse.checkpoint.reader import open_tensors
+from hf_sparse.checkpoint.shards import write_shards
 from hf_sparse.cli.main import main as command
 from hf_sparse.formats import FORMATS
-from hf_sparse.hosts.transformers.load_compressed import find_weights
-from hf_sparse.hosts.transformers.pretrained import open_checkpoint
 from hf_sparse.pruning.magnitude import prune_by_magnitude
 
 WIDTH, INNER = 2048, 8192  # The largest tensors take 34 MB, and a block 134.
 STEPS = {
     "compress": "compress {0}/dense {0}/ours",
     "inspect": "inspect {0}/ours",
+    "verify": "verify {0}/ours",
     "verify --against": "verify {0}/ours --against {0}/dense",
     "decompress": "decompress {0}/ours {0}/out",
     "export --to dfloat11": "export {0}/ours {0}/out --to dfloat11",
@@ -55,7 +55,7 @@ def write_model(folder: Path, gigabytes: float) -> None:
         shapes = transformers.LlamaForCausalLM(config).state_dict()
     values = prune_by_magnitude(normal_weight(INNER, WIDTH), 0.5).flatten()
     write_shards(
-        ({n: values[: t.numel()].view(t.shape)} for n, t in shapes.items()), folder, 2 << 30
+        ({n: values[: t.numel()].view(t.shape)} for n, t in shapes.items()), folder, "2.15GB"
     )
 
 
@@ -85,9 +85,7 @@ def measure(work: Callable[[], object]) -> str:
 
 
 def time_checks(folder: Path) -> str:
-    checkpoint = open_checkpoint(str(folder), {})
-    files, outline = checkpoint.location.weight_files(), checkpoint.outline
-    manifest = hf_sparse.SparseConfig.from_dict(checkpoint.config.quantization_config).manifest
+    files = Location(str(folder)).weight_files()
 
     def read() -> None:
         buffer = bytearray(1 << 24)
@@ -97,10 +95,9 @@ def time_checks(folder: Path) -> str:
                     pass
 
     def check() -> None:
-        stored = open_tensors(files)
-        found = find_weights(outline.model, manifest, stored, outline.conversions)
-        verify(stored, manifest)
-        check_structures(found)
+        contents = Contents.recorded(open_tensors(files))
+        contents.verify()
+        check_structures(find_payloads(contents.stored, contents.manifest))
 
     reading, checking = (min(timeit.repeat(work, number=1, repeat=3)) for work in (read, check))
     return f"{checking:.2f} s, {checking / reading:.1f}x a plain read"
