@@ -1,55 +1,139 @@
-"""Imports go one way."""
+"""Imports go one way, and each library is used only where docs/architecture.md says."""
 
 import ast
+import functools
+import graphlib
 import pkgutil
+import re
+import sys
 
 import pytest
 
 from tests.support.models import ROOT
 
 PACKAGE = ROOT / "hf_sparse"
-_BELOW_FORMATS = {"errors", "text", "limits", "backend", "kernels", "bits", "patterns"}
-MAY_IMPORT = {
-    "errors": set(),
-    "text": set(),
-    "limits": {"errors"},
-    "backend": {"errors"},
-    "kernels": {"errors", "backend", "bits"},
-    "bits": {"errors", "backend", "kernels"},
-    "patterns": {"bits"},
-    "pruning": _BELOW_FORMATS,
-    "formats": _BELOW_FORMATS,
-    "nn": _BELOW_FORMATS | {"formats"},
-    "interop": _BELOW_FORMATS | {"formats"},
-    "onnx": {"errors", "text"},
-    "integration": _BELOW_FORMATS | {"formats", "nn", "pruning", "interop"},
-    "bench": _BELOW_FORMATS | {"formats", "nn", "pruning", "interop", "integration"},
-    "cli": _BELOW_FORMATS | {"formats", "nn", "pruning", "interop", "integration", "bench", "onnx"},
-    "api": _BELOW_FORMATS | {"formats", "nn", "pruning", "interop", "integration"},
+SOURCES = sorted(PACKAGE.rglob("*.py"))
+
+# A part may import those in the rows below its own. Within a row, only BESIDE allows it.
+ROWS = [
+    {"__main__", "__init__"},
+    {"cli", "api"},
+    {"bench", "onnx"},
+    {"convert"},
+    {"hosts"},
+    {"hub"},
+    {"model"},
+    {"interop"},
+    {"checkpoint"},
+    {"nn", "pruning"},
+    {"formats"},
+    {"patterns"},
+    {"kernels", "bits"},
+    {"backend", "matching", "registration"},
+    {"limits"},
+    {"errors", "text", "format_names", "torch_internals"},
+]
+BESIDE = {("pruning", "nn"), ("kernels", "bits"), ("bits", "kernels")}
+
+_WITH_MODELS = {"cli", "bench", "convert", "hosts"}
+_WITH_KERNELS = {"bits", "formats", "interop", "kernels"}
+# Any part may import torch. Each other library has its users here.
+USERS = {
+    "accelerate": {"hosts"},
+    "compressed_tensors": {"interop"},
+    "google": {"onnx"},
+    "huggingface_hub": {"checkpoint", "convert", "hub", "interop"},
+    "llvmlite": {"kernels"},
+    "matplotlib": {"bench", "cli"},
+    "numba": _WITH_KERNELS,
+    "numpy": _WITH_KERNELS | {"onnx"},
+    "onnx": {"onnx"},
+    "regex": {"matching"},
+    "safetensors": {"checkpoint"},
+    "tqdm": {"cli", "convert", "model"},
+    "transformers": _WITH_MODELS,
+    "triton": _WITH_KERNELS - {"interop"},
+    "typer": {"cli"},
+    "yaml": {"cli", "hub"},
+    "zlib_ng": {"checkpoint"},
 }
-SOURCES = [path for path in PACKAGE.rglob("*.py") if path.parent != PACKAGE or path.name[0] != "_"]
 
 
+@functools.cache
 def imports(path):
+    """Those inside functions, and those for type checkers, count too."""
+    names = []
     for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, ast.ImportFrom):
             assert node.level == 0
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+            names += [f"{node.module}.{alias.name}" for alias in node.names]
         elif isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
+            names += [alias.name for alias in node.names]
+    return names
 
 
-@pytest.mark.parametrize("layer", MAY_IMPORT)
-def test_imports_go_downwards(layer):
-    paths = [p for p in SOURCES if p.relative_to(PACKAGE).parts[0].removesuffix(".py") == layer]
-    names = [name.split(".") for path in paths for name in imports(path)]
-    assert paths
-    parts = {name[1] for name in names if name[0] == "hf_sparse" and len(name) > 1}
-    assert parts <= MAY_IMPORT[layer] | {layer, "__version__"}
+def part_of(path):
+    return path.relative_to(PACKAGE).parts[0].removesuffix(".py")
 
 
-def test_every_part_has_a_place():
-    assert {p.relative_to(PACKAGE).parts[0].removesuffix(".py") for p in SOURCES} == set(MAY_IMPORT)
+def module_of(path):
+    return ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+
+
+def test_every_part_has_a_row():
+    assert set(map(part_of, SOURCES)) == set().union(*ROWS)
+
+
+def test_imports_go_downwards():
+    row = {part: number for number, parts in enumerate(ROWS) for part in parts}
+    pairs = {
+        (part_of(path), name.split(".")[1])
+        for path in SOURCES
+        for name in imports(path)
+        if name.startswith("hf_sparse.") and name != "hf_sparse.__version__"
+    }
+    assert {(a, b) for a, b in pairs if a != b and row[a] >= row[b]} == BESIDE
+
+
+def test_each_library_stays_with_its_users():
+    uses = {(name.split(".")[0], part_of(path)) for path in SOURCES for name in imports(path)}
+    anywhere = {*sys.stdlib_module_names, "hf_sparse", "torch"}
+    strays = [use for use in uses if use[0] not in anywhere and use[1] not in USERS.get(use[0], ())]
+    assert strays == []
+
+
+def test_hosts_do_not_import_one_another():
+    hosts = [folder for folder in (PACKAGE / "hosts").iterdir() if any(folder.glob("*.py"))]
+    assert hosts
+    for host in hosts:
+        names = {name for path in host.rglob("*.py") for name in imports(path)}
+        assert {n.split(".")[2] for n in names if n.startswith("hf_sparse.hosts.")} == {host.name}
+
+
+def test_no_import_goes_in_a_circle():
+    modules = {module_of(path): path for path in SOURCES}
+    # The package's own file imports the public names for type checkers alone.
+    del modules["hf_sparse"]
+    needs = {
+        module: {n if n in modules else n.rpartition(".")[0] for n in imports(path)} & set(modules)
+        for module, path in modules.items()
+    }
+    assert len(list(graphlib.TopologicalSorter(needs).static_order())) == len(modules)
+
+
+def test_parsed_arguments_stay_in_the_command():
+    users = {part_of(p) for p in SOURCES for name in imports(p) if name.startswith("argparse")}
+    assert users == {"cli"}
+
+
+def test_private_modules_of_other_libraries_are_imported_in_one_file_each():
+    is_private = re.compile(r"(torch|transformers|accelerate|huggingface_hub)\b.*\._").match
+    assert {p.name for p in SOURCES if any(map(is_private, imports(p)))} == {"torch_internals.py"}
+
+
+def test_no_test_imports_another():
+    names = {name for path in (ROOT / "tests").rglob("*.py") for name in imports(path)}
+    assert {n.split(".")[1] for n in names if n.startswith("tests.")} == {"support", "conftest"}
 
 
 def test_only_the_table_imports_a_format():

@@ -95,9 +95,8 @@ def _compare_files(
 
 def _role(group: Group, original: Original) -> tuple[str, object]:
     """It is the same for the same weights, however they are cut into shards."""
-    return group.folder, None if group is original.main_group(
-        group.folder
-    ) else group.stem or group.name
+    is_main = group is original.main_group(group.folder)
+    return group.folder, None if is_main else group.stem or group.name
 
 
 def _verify_as_a_model(source: Source, against: Source | None, cast: torch.dtype | None) -> Verdict:

@@ -97,9 +97,8 @@ class Report:
 
     def __str__(self) -> str:
         rows = [_HEADINGS, *map(_cells, self.layers)]
-        if not any(
-            layer.route for layer in self.layers
-        ):  # Files have none, since nothing runs them.
+        # Files have no routes, since nothing runs them.
+        if not any(layer.route for layer in self.layers):
             rows = [(*row[:-2], row[-1]) for row in rows]
         return f"{table(rows, '<<<>>>><<'[: len(rows[0])])}\n\n{self.summary()}"
 

@@ -29,7 +29,8 @@ def digest(model):
 
 def saved_weights(folder):
     """The compressed weights as the files hold them, unconverted. A tied one comes once."""
-    stored, manifest, _ = open_checkpoint(str(folder), {}).contents
+    contents = open_checkpoint(str(folder), {}).contents
+    stored, manifest = contents.stored, contents.manifest
     return {
         name: entry.holding({part: stored[f"{name}_{part}"].read().clone() for part in entry.parts})
         for name, entry in manifest.items()

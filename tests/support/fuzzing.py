@@ -24,24 +24,15 @@ import hf_sparse
 from hf_sparse import CheckpointError
 from hf_sparse.bits.views import as_bits
 from hf_sparse.checkpoint.checksums import checksum_of, keys_by_weight, pack_json
-from hf_sparse.checkpoint.names import TABLE
 from hf_sparse.checkpoint.manifest import manifest_from_json
+from hf_sparse.checkpoint.names import TABLE
 from hf_sparse.cli.main import main as command
 from hf_sparse.formats import Stored
-<<<<<<< HEAD:tests/support/fuzzing.py
 from hf_sparse.hosts.transformers.pretrained import open_checkpoint
+from hf_sparse.nn.fused import why_not_fused
 from tests.support.foreign import read_folder, write_folder
 from tests.support.models import PRUNING, RELEASED, load_compressed
 from tests.support.tensors import assert_same_bits, sections_of
-=======
-from hf_sparse.integration import checksums
-from hf_sparse.integration.checkpoint import open_checkpoint
-from hf_sparse.integration.manifest import manifest_from_json
-from hf_sparse.nn.fused import why_not_fused
-from tests.foreign import read_folder, write_folder
-from tests.models import PRUNING, RELEASED, load_compressed
-from tests.tensors import assert_same_bits, sections_of
->>>>>>> main:tests/fuzzing.py
 
 VERSION_1 = ("huffman", "fixed12", "bitmask", "2-4", "bitmask-huffman", "2-4-huffman", "8-bit")
 SETTINGS = ("quantization_config", "dfloat11_config")

@@ -83,6 +83,8 @@ MORE_ARCHITECTURES = {
         {**_MOE, "num_experts": 8, "moe_intermediate_size": 48},
         12,
     ),
+    # Its files hold the experts fused, as it does, but under other names.
+    "granite_moe": ("GraniteMoeForCausalLM", {**_DECODER, "num_local_experts": 4}, 12),
     "gpt_oss": ("GptOssForCausalLM", {**_MOE, "num_local_experts": 8}, 12),
 }
 ALL_ARCHITECTURES = ARCHITECTURES | MORE_ARCHITECTURES

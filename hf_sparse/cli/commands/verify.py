@@ -18,13 +18,16 @@ def verify(args: Namespace) -> None:
     print_notes(verdict.notes)
     if args.json:
         faults = verdict.tensor_faults | verdict.file_faults
-        result: dict[str, object] = {
+        result = {
             "ok": not faults,
             "compressed_layers": verdict.compressed_layers,
+            "against": args.against,
+            "faults": faults,
+            "left_out": verdict.unused,
+            "hashed_files": verdict.hashed_files,
+            "changes": verdict.changes,
         }
-        result |= {"against": args.against, "faults": faults, "left_out": verdict.unused}
-        files = {"hashed_files": verdict.hashed_files, "changes": verdict.changes}
-        print(json.dumps({**result, **files}, indent=2))
+        print(json.dumps(result, indent=2))
     for name, fault in verdict.tensor_faults.items():
         count = len(verdict.tensor_faults)
         raise CheckpointError(f"{count} tensors fail, first {name}: {fault}. {verdict.remedy}.")

@@ -16,6 +16,7 @@ from transformers.integrations import moe
 
 from hf_sparse.formats import CompressedTensor, ops
 from hf_sparse.formats.ops import is_unobserved
+from hf_sparse.hosts.transformers.internals import experts_implementation, is_expert_parallel
 from hf_sparse.nn.functional import DECODE, FUSED, IN_KERNEL
 from hf_sparse.nn.fused import MOST_ROWS_ON_GPU, runs_triton, why_not_fused
 from hf_sparse.nn.kinds import LayerKind, register
@@ -154,7 +155,7 @@ class CompressedExperts(CompressedModule):
         numbers = torch.arange(total, device=chosen.device)
         # The extra entry takes the index by which expert parallelism means another rank's expert.
         is_used = numbers.new_zeros(total + 1).index_fill(0, chosen.flatten().long(), 1)[:total]
-        if getattr(self, "_is_expert_parallel", False):
+        if is_expert_parallel(self):
             is_used = torch.ones_like(is_used)  # Its arithmetic may touch an unused one.
         elif 0 < chosen.numel() < total and not getattr(self, "has_post_expert_norm", False):
             numbers = is_used.argsort(descending=True, stable=True)[: chosen.numel()]
@@ -173,7 +174,7 @@ class CompressedExperts(CompressedModule):
         return forward(_Subset(self, replaced), hidden, chosen, *rest)
 
     def _implementation(self, hidden: torch.Tensor, chosen: torch.Tensor) -> Any:
-        if self.config._experts_implementation == "auto":  # It chooses by the number of experts.
+        if experts_implementation(self.config) == "auto":  # It chooses by the number of experts.
             best = moe.get_best_experts_implementation(self, hidden, chosen)
             return moe.ALL_EXPERTS_FUNCTIONS[best]
         return self._dense_class.forward
@@ -203,7 +204,7 @@ class CompressedExperts(CompressedModule):
                 return "experts have a fused kernel only on a GPU"
             if reason := why_not_fused(stored, self.compute_dtype):
                 return reason
-        if self.config._experts_implementation == "eager":  # It may compute in float32, say.
+        if experts_implementation(self.config) == "eager":  # It may compute in float32, say.
             return 'the model asks for its own "eager" experts'
         return None
 

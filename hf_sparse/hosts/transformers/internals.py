@@ -109,6 +109,15 @@ def has_adapter(model: PreTrainedModel) -> bool:
     return bool(_private(model, "_hf_peft_config_loaded"))
 
 
+def experts_implementation(config: PreTrainedConfig) -> str | None:
+    return _private(config, "_experts_implementation")
+
+
+def is_expert_parallel(experts: nn.Module) -> bool:
+    """Only a module whose experts are shared out among ranks has this flag."""
+    return getattr(experts, "_is_expert_parallel", False)
+
+
 def replace_upload(model: PreTrainedModel, upload: Callable[..., Any]) -> None:
     """`push_to_hub` and `save_pretrained` both overwrite README.md, and then call this method."""
     _private(model, "_upload_modified_files")

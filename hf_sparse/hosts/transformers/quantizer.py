@@ -95,10 +95,8 @@ class SparseQuantizer(HfQuantizer):
         config, files = self.quantization_config, kwargs.get("checkpoint_files") or []
         expected = {name: Spec(p.dtype, p.shape) for name, p in model.state_dict().items()}
         self._loading = loading = _Loading(model, files, expected, LoadOptions.current())
-        self._is_distributed, origin = (
-            is_distributed(model),
-            origin_of(str(model.name_or_path), files),
-        )
+        self._is_distributed = is_distributed(model)
+        origin = origin_of(str(model.name_or_path), files)
         add_card_on_push(model, origin)
         if self._is_distributed:
             follow_class_changes(model)

@@ -11,13 +11,16 @@ CASES = [
 ]
 
 
-def test_tensor_and_data_parallelism_on_two_gloo_ranks(checkpoint, tmp_path):
+def test_tensor_and_data_parallelism_on_two_gloo_ranks(checkpoint, run, tmp_path):
     folders = []
     for number, (architecture, settings) in enumerate(CASES):
         folders += [tmp_path / f"dense{number}", tmp_path / f"saved{number}"]
         model = load_compressed(checkpoint(architecture), **settings)
         model.save_pretrained(folders[-1])
         model.dequantize().save_pretrained(folders[-2])
+    # The command's files hold each expert apart, so every rank merges them before it slices.
+    run("compress", folders[-2], tmp_path / "converted", "--format", "fixed12")
+    folders += [folders[-2], tmp_path / "converted"]
     with socket.create_server(("127.0.0.1", 0)) as free:
         meeting = ["--master-addr", "127.0.0.1", "--master-port", free.getsockname()[1]]
     env = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
