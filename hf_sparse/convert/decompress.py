@@ -1,5 +1,6 @@
 """`hf-sparse decompress`: writes the files that a compressed source was made from."""
 
+from hf_sparse.checkpoint.shards import DEFAULT_SHARD_SIZE
 from hf_sparse.convert.destination import Destination, place_in, write_files
 from hf_sparse.convert.inspect import report_on_files
 from hf_sparse.convert.original import Original
@@ -14,8 +15,7 @@ def decompress(source: Source, destination: Destination) -> Result:
     """Checks each file against its recorded hash as it writes it."""
     destination.check(source)
     original = read_compressed(source)
-    if destination.max_shard_size:
-        original.reshard(destination.max_shard_size)
+    _reshard(original, destination.max_shard_size)
     with (
         destination.staged(original) as result,
         progress_bar("Decompressing", original.nbytes) as progress,
@@ -24,6 +24,16 @@ def decompress(source: Source, destination: Destination) -> Result:
             file.write(place_in(result, name), progress)
         write_files(original.other_files, result)
     return result_of(original, report_on_files(original, as_dense=True), original.changes)
+
+
+def _reshard(original: Original, most: str | None) -> None:
+    """Shards that were cut for the compressed model say nothing about the dense one's."""
+    before = original.weight_files.values()
+    original.reshard(most or DEFAULT_SHARD_SIZE, only_if_cut=not most)
+    kept = set(map(id, original.weight_files.values()))
+    for file in before:
+        if id(file) not in kept and file.record:  # It is never written, so it is hashed here.
+            file.check()
 
 
 def read_compressed(source: Source) -> Original:

@@ -64,11 +64,15 @@ class Original:
         has_config = self.config_in(group.folder) is not None
         return group is self.main_group(group.folder) or (is_variant and has_config)
 
-    def reshard(self, most: str) -> None:
-        def is_named(group: Group) -> bool:
-            return (self.config_in(group.folder) or {}).get(WEIGHTS_KEY) == group.name
+    def reshard(self, most: str, only_if_cut: bool = False) -> None:
+        """With `only_if_cut`, weights that are still in the source's own files stay in them."""
 
-        self.groups = [g if is_named(g) else g.resharded(most) for g in self.groups]
+        def stays(group: Group) -> bool:
+            is_named = (self.config_in(group.folder) or {}).get(WEIGHTS_KEY) == group.name
+            was_cut = any(Change.RESHARDED in file.changes for file in group.files.values())
+            return is_named or (only_if_cut and not was_cut)
+
+        self.groups = [group if stays(group) else group.resharded(most) for group in self.groups]
 
 
 def model_config(files: Mapping[str, File], folder: str) -> dict[str, Any] | None:
