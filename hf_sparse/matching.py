@@ -57,7 +57,7 @@ def matches_regex(expression: str, name: str, whole: bool = False) -> bool:
     except (TimeoutError, RecursionError, regex.error) as error:
         raise CheckpointError(
             f"The pattern {expression[:80]!r} cannot be matched against {name} ({error}). Simplify "
-            "it or, if it is from a checkpoint's config.json, restore that file."
+            "it. If it is from a checkpoint's config.json, that file is damaged: restore it."
         ) from error
 
 

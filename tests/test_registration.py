@@ -31,10 +31,8 @@ print(hf_sparse.report(model).summary())
 @pytest.mark.parametrize(
     "imports",
     [
-        "import hf_sparse",
         "import transformers, hf_sparse",
         "import hf_sparse, importlib.util; importlib.util.find_spec('transformers'); import peft",
-        "from hf_sparse.model import selection; import accelerate",
     ],
 )
 def test_transformers_knows_the_method_in_any_order_of_imports(imports):

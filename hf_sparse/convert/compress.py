@@ -154,8 +154,9 @@ def _check_written(original: Original, result: Path) -> None:
             try:
                 written.check(progress)
             except CheckpointError as error:
-                culprits = differences(written.tensors, source.tensors)
-                raise _not_the_source(*next(culprits, (name, "its hash differs"))) from error
+                culprits = list(differences(written.tensors, source.tensors))
+                culprit, fault = culprits[0] if culprits else (name, "its hash differs")
+                raise _not_the_source(culprit, fault) from error
 
 
 def _check_copies(listing: Listing, result: Path) -> None:

@@ -15,6 +15,7 @@ from tests.support.models import (
     edit_config,
     edit_tensors,
     formats,
+    load_compressed,
     run_python,
     without_routes,
 )
@@ -104,27 +105,26 @@ def test_verify_says_when_pruning_is_the_cause(dense, run, fails, tmp_path):
     assert "It was pruned" in fails("verify", tmp_path / "pruned", "--against", dense)
 
 
-def test_compress_never_rounds_unasked(checkpoint, dense, run, fails, tmp_path):
+def test_compress_never_rounds_unasked(checkpoint, run, fails, tmp_path):
     wide = shutil.copytree(checkpoint("llama", torch.float32), tmp_path / "wide")
     edit_config(wide, lambda config: config.update(dtype="bfloat16"))
-    assert "--dtype bfloat16 (which rounds)" in fails("compress", wide, tmp_path / "out")
-    edit_tensors(dense, lambda tensors: tensors.update({"model.norm.weight": torch.rand(64)}))
-    assert "model.norm.weight is float32" in fails("compress", dense, tmp_path / "out")
-    assert not (tmp_path / "out").exists()
+    assert "--dtype bfloat16 (which rounds)" in run("compress", wide, tmp_path / "copy").err
+    run("verify", tmp_path / "copy", "--against", wide)
     assert "14 of 16" in run("compress", wide, tmp_path / "out", "--dtype", "bfloat16").out
     assert "pass --dtype bfloat16" in fails("verify", tmp_path / "out", "--against", wide)
     run("verify", tmp_path / "out", "--against", wide, "--dtype", "bfloat16")
 
 
-@pytest.mark.filterwarnings("always::hf_sparse.SparseWarning")
 @pytest.mark.parametrize("extra", ["v_head.weight", "transformer.h.0.attn.bias"])
-def test_tensors_that_the_class_drops_are_named(extra, checkpoint, run, tmp_path):
+def test_tensors_that_the_class_drops_are_kept_or_named(extra, checkpoint, run, tmp_path):
     """Transformers reports the first kind, and GPT-2 has it drop the second without a word."""
     source = shutil.copytree(checkpoint("gpt2"), tmp_path / "source")
     edit_tensors(source, lambda tensors: tensors.update({extra: torch.ones(3)}))
     told = f"1 tensors that GPT2LMHeadModel does not use, first {extra}"
-    assert told in run("compress", source, tmp_path / "out").err
-    assert told in run("verify", tmp_path / "out", "--against", source).out
+    load_compressed(source).save_pretrained(tmp_path / "saved")
+    assert told in run("verify", tmp_path / "saved", "--against", source).out
+    run("compress", source, tmp_path / "out")
+    assert extra in hf_sparse.load_file(tmp_path / "out/model.safetensors")
 
 
 def test_destinations_lose_nothing(dense, compressed, run, fails, tmp_path, monkeypatch):
@@ -148,8 +148,7 @@ def test_destinations_lose_nothing(dense, compressed, run, fails, tmp_path, monk
 def test_errors_are_one_line_with_a_remedy(dense, compressed, checkpoint, fails, tmp_path):
     out = tmp_path / "out"
     assert "neither a folder nor" in fails("inspect", tmp_path / "nowhere")
-    assert "config.json" in fails("inspect", tmp_path)
-    assert "already compressed" in fails("compress", compressed, out)
+    assert "config.json" in fails("inspect", dense / "1_Pooling")
     assert "not compressed" in fails("decompress", dense, out)
     assert "--prune 2:4" in fails("compress", dense, out, "--format", "2:4")
     assert "below 1" in fails("compress", dense, out, "--prune", "half", status=2)
@@ -159,11 +158,18 @@ def test_errors_are_one_line_with_a_remedy(dense, compressed, checkpoint, fails,
     assert "tokenizer" in fails("generate", checkpoint("gpt2"), "hello")
     assert "does not generate" in fails("generate", checkpoint("bert"), "hello")
     edit_tensors(dense, lambda tensors: tensors.pop(f"{QUERY}.weight"))
-    assert f"first {QUERY}.weight" in fails("compress", dense, out)
+    assert f"lacks {QUERY}.weight" in fails("export", dense, out, "--to", "dfloat11")
     weights = compressed / "model.safetensors"
     weights.write_bytes(weights.read_bytes()[:-100])
     assert "model.safetensors" in fails("verify", compressed)
     assert not out.exists()
+
+
+def test_a_source_that_lacks_a_tensor_is_compressed_with_a_note(dense, run, tmp_path):
+    edit_tensors(dense, lambda tensors: tensors.pop("model.norm.weight"))
+    assert "first model.norm.weight" in run("compress", dense, tmp_path / "out").err
+    info = hf_sparse.load(tmp_path / "out", output_loading_info=True)[1]
+    assert list(info["missing_keys"]) == ["model.norm.weight"]
 
 
 def test_exit_status_of_the_real_process(tmp_path):

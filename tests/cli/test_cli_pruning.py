@@ -8,8 +8,8 @@ import torch
 from tokenizers import processors
 
 import hf_sparse
-from hf_sparse.cli.commands import prune as prune_command
 from hf_sparse.cli.corpus import read_windows
+from hf_sparse.model import prune as pruning
 from hf_sparse.pruning.methods import METHODS
 from tests.support.commands import TOKENS, word_tokenizer, words
 from tests.support.models import QUERY, formats, model_class, outputs
@@ -143,11 +143,11 @@ def test_bad_text(name, content, message, tmp_path):
         read_windows(tmp_path / name, word_tokenizer(), 8, 2)
 
 
-def test_prune_checks_what_it_did_not_prune(dense, fails, tmp_path, monkeypatch):
-    def faulty(model, config, compress=prune_command.compress_loaded):
+def test_prune_takes_what_it_did_not_prune_from_the_files(dense, run, tmp_path, monkeypatch):
+    def faulty(model, *args, prune=pruning.prune, **kwargs):
         model.model.norm.weight.data += 1
-        compress(model, config)
+        return prune(model, *args, **kwargs)
 
-    monkeypatch.setattr(prune_command, "compress_loaded", faulty)
-    told = fails("prune", dense, tmp_path / "out", "--method", "magnitude", "--sparsity", "0.5")
-    assert "model.norm.weight does not decode" in told and not (tmp_path / "out").exists()
+    monkeypatch.setattr(pruning, "prune", faulty)
+    run("prune", dense, tmp_path / "out", "--method", "magnitude", "--sparsity", "0.5")
+    assert_same_bits(*(hf_sparse.load(f).model.norm.weight for f in (tmp_path / "out", dense)))

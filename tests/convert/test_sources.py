@@ -14,6 +14,7 @@ from tests.support.models import (
     build,
     edit_config,
     edit_tensors,
+    formats,
     load_compressed,
     outputs,
     without_routes,
@@ -74,20 +75,21 @@ def test_with_a_tensor_that_the_model_never_saves(flags, round_trip, tmp_path):
     round_trip(tmp_path / "source", *flags)
 
 
-@may_warn
-def test_a_config_that_names_its_weights(dense, round_trip):
+def test_a_config_that_names_its_weights(dense, round_trip, tmp_path):
     tensors = load_file(dense / "model.safetensors")
     save_file(tensors | {NORM: 2 * tensors[NORM]}, dense / "other.safetensors")
     edit_config(dense, lambda config: config.update(transformers_weights="other.safetensors"))
-    assert "also holds model.safetensors" in round_trip(dense)
+    round_trip(dense)
+    for name in ("model.safetensors", "other.safetensors"):
+        assert (tmp_path / "back" / name).read_bytes() == (dense / name).read_bytes()
 
 
 @may_warn
-def test_files_that_are_left_behind_are_named(dense, run, tmp_path):
+def test_files_that_an_export_leaves_behind_are_named(dense, run, tmp_path):
     (dense / "speech").mkdir()
     (dense / "voices.bin").write_text("")
     for command in (
-        ["compress", dense, tmp_path / "a"],
+        ["export", dense, tmp_path / "a", "--to", "dfloat11"],
         ["verify", tmp_path / "a", "--against", dense],
     ):
         assert "also holds speech/, voices.bin, which" in run(*command).err
@@ -97,7 +99,10 @@ def test_integers_are_not_rounded_to_floats(dense, run, fails, tmp_path):
     run("compress", dense, tmp_path / "a", "--prune", "0")
     name = f"{QUERY}.weight"
     edit_tensors(dense, lambda tensors: tensors.update({name: tensors[name].view(torch.int16)}))
-    assert f"{name} is int16" in fails("compress", dense, tmp_path / "b")
+    assert f"{name} is int16" in fails("export", dense, tmp_path / "b", "--to", "dfloat11")
+    run("compress", dense, tmp_path / "c", "--dtype", "float16")
+    kept = hf_sparse.load_file(tmp_path / "c/model.safetensors")[name]
+    assert_same_bits(kept, load_file(dense / "model.safetensors")[name])
     assert "not torch.int16" in fails("verify", tmp_path / "a", "--against", dense)
 
 
@@ -106,6 +111,7 @@ def test_a_float8_tensor_widens_exactly(dense, round_trip):
     round_trip(dense)
 
 
+@may_warn
 @pytest.mark.parametrize("command", [["compress"], ["export", "--to", "compressed-tensors"]])
 def test_a_cast_never_makes_a_weight_infinite(command, dense, fails, tmp_path):
     edit_tensors(dense, lambda tensors: tensors[NORM].fill_(1e5))
@@ -113,12 +119,10 @@ def test_a_cast_never_makes_a_weight_infinite(command, dense, fails, tmp_path):
     assert f"{NORM} has values beyond" in told
 
 
-@may_warn
-def test_a_tensor_that_is_left_out_may_overflow(dense, run, tmp_path):
+def test_a_tensor_that_no_load_reads_is_not_cast(dense, run, tmp_path):
     edit_tensors(dense, lambda tensors: tensors.update({"a.masked_bias": torch.tensor(-1e9)}))
-    assert (
-        "Wrote" in run("compress", dense, tmp_path / "a", "--dtype", "float16", "--prune", 0.5).out
-    )
+    run("compress", dense, tmp_path / "a", "--dtype", "float16", "--prune", 0.5)
+    assert hf_sparse.load_file(tmp_path / "a/model.safetensors")["a.masked_bias"] == -1e9
 
 
 def test_generation_settings_in_the_config_survive(dense, run, tmp_path):
@@ -132,9 +136,15 @@ def test_generation_settings_in_the_config_survive(dense, run, tmp_path):
     assert hf_sparse.load(tmp_path / "b").generation_config.num_beams == 3
 
 
-def test_a_folder_with_an_adapter(dense, fails, tmp_path):
-    (dense / "adapter_config.json").write_text("{}")
-    assert "PEFT adapter" in fails("compress", dense, tmp_path / "out")
+def test_an_adapter_beside_its_model_is_copied(dense, run, fails, tmp_path):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
+    peft.get_peft_model(hf_sparse.load(dense), config).save_pretrained(dense)
+    run("compress", dense, tmp_path / "small")
+    found, expected = (tf.LlamaForCausalLM.from_pretrained(f) for f in (tmp_path / "small", dense))
+    assert len(formats(found)) == 14 and found.peft_config
+    assert_same_bits(outputs(found), outputs(expected))
+    assert "PEFT adapter" in fails("export", dense, tmp_path / "out", "--to", "dfloat11")
 
 
 def test_only_the_code_of_the_revision_runs(dense, hub, run, tmp_path, monkeypatch):
@@ -181,8 +191,12 @@ def test_a_head_of_its_own_in_a_foreign_checkpoint(with_its_own_head, run, tmp_p
     assert_same_bits(outputs(model), outputs(hf_sparse.load(with_its_own_head)))
 
 
-def test_one_file_of_a_model(dense, fails, tmp_path):
-    assert "Give its folder" in fails("compress", dense / "model.safetensors", tmp_path / "out")
+def test_one_file_of_a_model_has_no_class(dense, run, fails, tmp_path):
+    command = ["compress", dense / "model.safetensors", tmp_path / "out"]
+    assert "needs the model's class" in fails(*command, "--prune", "0.5")
+    assert "names a class" in fails(*command, "--targets", "Linear")
+    assert "Give its folder" in fails("generate", dense / "model.safetensors", "w3")
+    assert "16 of 16" in run(*command).out
 
 
 def test_a_dense_model_with_a_compressed_part(checkpoint, run, tmp_path):

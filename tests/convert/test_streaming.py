@@ -6,6 +6,7 @@ import os
 import shutil
 import signal
 import sys
+import tempfile
 import weakref
 
 import psutil
@@ -13,11 +14,12 @@ import pytest
 import torch
 
 import hf_sparse
-from hf_sparse.checkpoint import tensors
-from hf_sparse.checkpoint import writer as writing
+from hf_sparse.checkpoint import reader, spill
+from hf_sparse.checkpoint.writer import Writer
 from hf_sparse.formats import CompressedTensor
-from hf_sparse.hosts.transformers import load_dense as compressing
 from hf_sparse.kernels.on_cpu import heap
+from hf_sparse.model import encoding
+from tests.support.files import contents, flip_a_bit
 from tests.support.models import (
     QUERY,
     build,
@@ -30,12 +32,6 @@ from tests.support.models import (
 from tests.support.tensors import assert_same_bits
 
 COMMANDS = [["compress"], ["decompress"], ["export", "--to", "dfloat11"]]
-
-
-def contents(folder):
-    return {
-        path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()
-    }
 
 
 @pytest.fixture
@@ -59,9 +55,9 @@ def test_weights_pass_through_memory_one_at_a_time(
 
         return watched
 
-    monkeypatch.setattr(writing, "_LEAST_SPILLED_BYTES", 1)
-    encode = watching(compressing.try_compress, lambda stored: stored.payloads["raw"])
-    monkeypatch.setattr(compressing, "try_compress", encode)
+    monkeypatch.setattr(spill, "_LEAST_SPILLED_BYTES", 1)
+    encode = watching(encoding.try_compress, lambda stored: stored.payloads["raw"])
+    monkeypatch.setattr(encoding, "try_compress", encode)
     monkeypatch.setattr(
         CompressedTensor, "decompress", watching(CompressedTensor.decompress, lambda t: t)
     )
@@ -79,9 +75,9 @@ def test_weights_pass_through_memory_one_at_a_time(
 def test_inspect_reads_no_weight(dense, run, tmp_path, monkeypatch):
     run("compress", dense, tmp_path / "a", "--prune", "0.5", "--embeddings")
     expected, read = without_routes(hf_sparse.report(hf_sparse.load(tmp_path / "a"))).to_dict(), []
-    lazy = tensors.Lazy
+    lazy = reader.Lazy
     monkeypatch.setattr(
-        tensors,
+        reader,
         "Lazy",
         lambda spec, own, **kw: lazy(spec, lambda: read.append(spec) or own(), **kw),
     )
@@ -89,14 +85,14 @@ def test_inspect_reads_no_weight(dense, run, tmp_path, monkeypatch):
         json.dumps(expected)
     )
     assert "?" in run("inspect", dense).out
-    assert [spec.dtype for spec in read] == [torch.uint8]  # The table of checksums.
+    assert {spec.dtype for spec in read} == {torch.uint8}  # These are the records.
 
 
 def test_compress_checks_what_it_wrote(dense, run, fails, tmp_path, monkeypatch):
-    def faulty(matrix, *args, encode=compressing.try_compress):
+    def faulty(matrix, *args, encode=encoding.try_compress):
         return encode(matrix * (1 + (matrix == matrix[3, 3])), *args)
 
-    monkeypatch.setattr(compressing, "try_compress", faulty)
+    monkeypatch.setattr(encoding, "try_compress", faulty)
     for flags in ([], ["--prune", "0.01"]):
         assert "does not decode to its source" in fails("compress", dense, tmp_path / "a", *flags)
     assert not (tmp_path / "a").exists()
@@ -113,8 +109,8 @@ def test_a_mishap_leaves_everything_as_it_was(
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         signal.raise_signal(getattr(signal, mishap))
 
-    if mishap == "SIGHUP" and signal.getsignal(signal.SIGHUP) != signal.SIG_DFL:
-        pytest.skip("under nohup")
+    if mishap != "full disk" and signal.getsignal(getattr(signal, mishap)) == signal.SIG_IGN:
+        pytest.skip("under nohup, or in a shell's background")
     old = shutil.copytree(compressed, tmp_path / "old")
     source, before = dense if command == ["compress"] else compressed, contents(tmp_path)
     monkeypatch.setattr(os, "fsync", strike)
@@ -127,10 +123,10 @@ def test_a_mishap_leaves_everything_as_it_was(
 def test_a_pruned_model_may_have_new_zeros_only_where_it_was_pruned(
     dense, fails, tmp_path, monkeypatch
 ):
-    def faulty(matrix, *args, encode=compressing.try_compress):
+    def faulty(matrix, *args, encode=encoding.try_compress):
         return encode(matrix * (matrix != matrix[3, 3]), *args)
 
-    monkeypatch.setattr(compressing, "try_compress", faulty)
+    monkeypatch.setattr(encoding, "try_compress", faulty)
     told = fails("compress", dense, tmp_path / "a", "--prune", "0.5", "--embeddings")
     assert "lm_head.weight does not decode" in told
 
@@ -165,7 +161,7 @@ def test_whoever_may_read_the_config_may_read_the_weights(compressed):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Linux's limit")
 def test_a_file_larger_than_memory(dense, run, tmp_path):
-    """Most of it is a hole, in a buffer that the model no longer reads."""
+    """Most of it is a hole, in a buffer that the model no longer reads and an export leaves out."""
     path, hole = dense / "model.safetensors", 2 * psutil.virtual_memory().total // 8 * 8
     original, whole = outputs(hf_sparse.load(dense)), path.read_bytes()
     start = 8 + int.from_bytes(whole[:8], "little")
@@ -176,24 +172,26 @@ def test_a_file_larger_than_memory(dense, run, tmp_path):
     text = json.dumps(header).encode().ljust(1 << 14)
     with path.open("wb") as file:
         file.truncate(file.write(len(text).to_bytes(8, "little") + text + data) + hole)
-    run("compress", dense, tmp_path / "out")
+    run("export", dense, tmp_path / "out", "--to", "dfloat11")
     path.unlink()
     assert_same_bits(outputs(hf_sparse.load(tmp_path / "out")), original)
 
 
 def test_a_kill_leaves_nothing_that_loads(dense, tmp_path):
     script = """
-import os, sys, transformers.modeling_utils as saving
+import os, sys
+from hf_sparse.checkpoint.writer import Writer
 from hf_sparse.cli.main import main
-save = saving.safe_save_file
-saving.safe_save_file = lambda *args, **kwargs: (save(*args, **kwargs), os.kill(os.getpid(), 9))
+finish = Writer.finish
+Writer.finish = lambda writer: (finish(writer), os.kill(os.getpid(), 9))
 main(["compress", *sys.argv[1:], "--max-shard-size", "50KB"])
 """
     before = contents(dense)
     assert run_python("-c", script, dense, tmp_path / "out").returncode == -signal.SIGKILL
     assert contents(dense) == before and not (tmp_path / "out").exists()
-    (left,) = tmp_path.glob(".hf-sparse-*/new")
-    with pytest.raises(hf_sparse.CheckpointError, match="model.safetensors"):
+    (left,) = tmp_path.glob(".hf-sparse-*/new/out")
+    assert list(left.glob("*.safetensors"))
+    with pytest.raises(ValueError, match="config.json"):
         hf_sparse.load(left)
 
 
@@ -212,7 +210,10 @@ def test_the_same_bytes_on_any_number_of_threads(command, dense, compressed, run
 def test_names_from_a_checkpoint_stay_plain_text(dense, run, fails, tmp_path):
     edit_tensors(dense, lambda held: held.update({"a\x1b[2J\nb.weight": torch.ones(2, 2)}))
     assert r"a\x1b[2J\nb  " in run("inspect", dense).out
-    assert "\x1b" not in fails("compress", dense, tmp_path / "out")
+    run("compress", dense, tmp_path / "out")
+    flip_a_bit(tmp_path / "out/model.safetensors", "a\x1b[2J\nb.weight")
+    told = fails("verify", tmp_path / "out")
+    assert "[2J" in told and "\x1b" not in told
 
 
 def test_a_source_in_pytorchs_own_format(dense, run, tmp_path):
@@ -220,6 +221,20 @@ def test_a_source_in_pytorchs_own_format(dense, run, tmp_path):
     torch.save(build("llama").state_dict(), dense / "pytorch_model.bin")
     run("compress", dense, tmp_path / "out")
     assert hf_sparse.load(tmp_path / "out").get_submodule(QUERY).format == "huffman"
+
+
+def test_compress_needs_room_for_its_result_once(dense, run, tmp_path, monkeypatch):
+    sizes, finish = [], Writer.finish
+
+    def measured(writer):
+        sizes.append(sum(map(len, contents(tmp_path / "out").values())))
+        return finish(writer)
+
+    monkeypatch.setattr(Writer, "finish", measured)
+    monkeypatch.delattr(tempfile, "NamedTemporaryFile")  # A nameless file would not be counted.
+    run("compress", dense, tmp_path / "out/a", "--max-shard-size", "50KB")
+    weights = sum(path.stat().st_size for path in (tmp_path / "out/a").glob("*.safetensors"))
+    assert len(sizes) > 3 and weights / 2 < max(sizes) <= weights
 
 
 def test_kernels_run_where_no_cache_can_be_written(monkeypatch):
@@ -243,5 +258,5 @@ def test_freed_memory_goes_back_to_the_system(checkpoint, tmp_path, monkeypatch)
     monkeypatch.setattr(heap, "_trim", trims.append)
     monkeypatch.setattr(heap, "_BYTES_BETWEEN_TRIMS", 1)
     load_compressed(checkpoint())
-    writing.spill(torch.zeros(1 << 16), tmp_path)
+    spill.spill(torch.zeros(1 << 16), tmp_path)
     assert len(trims) == 14 + 1

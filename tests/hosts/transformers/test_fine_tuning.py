@@ -6,7 +6,8 @@ import torch
 import transformers as tf
 
 import hf_sparse
-from hf_sparse.nn import experts, layers
+from hf_sparse.hosts.transformers import experts
+from hf_sparse.nn import layers
 from hf_sparse.nn.binding import Binding
 from tests.support.models import formats, load_compressed, outputs
 from tests.support.tensors import assert_same_bits
