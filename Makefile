@@ -20,7 +20,8 @@ test-slow: $(INSTALLED)
 # The newer huggingface_hub names a pytest plugin that the older one lacks.
 test-oldest: $(OLDEST)/installed
 	PYTHONPATH=$(CURDIR)/$(OLDEST) PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
-		$(PYTEST) -p xdist tests/checkpoint tests/convert tests/hosts tests/hub tests/interop
+		$(PYTEST) -p xdist -m "not slow and not hub" \
+		tests/checkpoint tests/convert tests/hosts tests/hub tests/interop
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

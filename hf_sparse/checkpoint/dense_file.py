@@ -7,7 +7,6 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from hf_sparse.checkpoint.header import DTYPES, METADATA, entry_for, header_text, with_length
-from hf_sparse.checkpoint.reader import open_tensors, read_header
 from hf_sparse.checkpoint.record import Change, Record
 from hf_sparse.checkpoint.tensors import Tensors, bytes_of
 from hf_sparse.errors import REMEDY, CheckpointError
@@ -31,11 +30,6 @@ class DenseFile:
     tensors: Tensors
     changes: tuple[Change, ...] = ()  # They say why it is not the file that the user began with.
     record: Record | None = None  # This is set if it is decoded, unaltered, from one of our files.
-
-    @classmethod
-    def open(cls, file: str) -> "DenseFile":
-        tensors = open_tensors([file])
-        return cls(read_header(file), tensors)
 
     @classmethod
     def of(

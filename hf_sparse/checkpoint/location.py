@@ -17,6 +17,7 @@ from huggingface_hub.errors import (
 
 from hf_sparse import limits
 from hf_sparse.checkpoint.reader import SUFFIX, open_tensors
+from hf_sparse.checkpoint.record import read_records
 from hf_sparse.checkpoint.tensors import Tensors
 from hf_sparse.errors import REMEDY, CheckpointError
 
@@ -170,8 +171,15 @@ def _check_index(first: Path) -> None:
     if first.name == WEIGHTS_NAME and isinstance(index.get("weight_map"), dict):
         # Saving shards leaves an earlier single file, which Transformers would read instead.
         shards = set(map(str, index["weight_map"].values())) - {first.name}
-        if shards and all((folder / shard).is_file() for shard in shards):
+        files = [folder / shard for shard in shards]
+        if all(map(Path.is_file, files)) and not all(map(_is_spare, files)):
             raise CheckpointError(
                 f"{folder} holds two models: {first.name}, and the shards that {name} lists. "
                 "Delete the older."
             )
+
+
+def _is_spare(shard: Path) -> bool:
+    """Whether `compress` wrote it from a source that would also have loaded other weights."""
+    records = read_records(open_tensors([str(shard)]))
+    return bool(records) and not records[0].context.is_listed

@@ -21,7 +21,10 @@ def announce(
         sizes = result.sizes
         dense = f"Dense, {readable_size(sizes.nbytes)}."
         told = sizes.summary() if sizes.compressed_layers else dense
-        print(f"Wrote {args.destination}. {told}", *[if_exact] * result.is_exact, flush=True)
+        claims = [if_exact] if result.is_exact else []
+        if result.is_exact and result.left_out:
+            claims.append(f"That leaves out {len(result.left_out)} more, named in the note.")
+        print(f"Wrote {args.destination}. {told}", *claims, flush=True)
     if repo_id:
         more_json["url"] = publish(Path(args.destination), repo_id)
     if args.json:

@@ -11,7 +11,7 @@ from huggingface_hub import is_offline_mode, snapshot_download
 from hf_sparse.checkpoint.location import Location
 from hf_sparse.checkpoint.names import LISTING_NAME
 from hf_sparse.errors import warn
-from hf_sparse.hub.origin import CARD_NAME, LICENCE_FILES, PREPROCESSOR_FILES, names_like
+from hf_sparse.hub.origin import CHAT_TEMPLATE_DIR, names_like, shared_with_subfolder
 
 # These are weights in any framework's format, or their indices. Other files describe the model.
 _WEIGHT_FILES = [
@@ -28,9 +28,8 @@ _NO_LOSS = [
     "__pycache__",
     LISTING_NAME,
 ]
-_CHAT_TEMPLATES = "additional_chat_templates/*"
 # The numbered folders are the later stages of a sentence-transformers model.
-_SUBFOLDER_FILES = [_CHAT_TEMPLATES, "[0-9]_*/*"]
+_SUBFOLDER_FILES = [f"{CHAT_TEMPLATE_DIR}/*", "[0-9]_*/*"]
 
 
 def companions_of(source: Location) -> dict[str, Path]:
@@ -38,12 +37,9 @@ def companions_of(source: Location) -> dict[str, Path]:
     subfolder = source.hub.get("subfolder", "")
     root = _download_companions(source, subfolder)
     files = _companions_in(root / subfolder)
-    if subfolder:  # The top's other files may describe another model.
-        shared = [CARD_NAME, *LICENCE_FILES]
-        if not names_like(list(files), PREPROCESSOR_FILES):
-            shared += [*PREPROCESSOR_FILES, _CHAT_TEMPLATES]
+    if subfolder:
         top = _companions_in(root)
-        files = {name: top[name] for name in names_like(list(top), shared)} | files
+        files = {name: top[name] for name in shared_with_subfolder(list(top), list(files))} | files
     return files
 
 

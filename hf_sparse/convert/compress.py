@@ -22,7 +22,7 @@ from hf_sparse.convert.listing import KEPT_NAMES, File, Listing, content_of, sha
 from hf_sparse.convert.original import Original
 from hf_sparse.convert.plan import GroupPlan, Planner, config_text, quantized_by
 from hf_sparse.convert.progress import progress_bar
-from hf_sparse.convert.reading import read_original
+from hf_sparse.convert.reading import read_to_compress
 from hf_sparse.convert.result import Result, result_of
 from hf_sparse.convert.source import Source
 from hf_sparse.errors import CheckpointError
@@ -45,7 +45,7 @@ def compress(
     With `verify`, every file is read back and decoded before the result takes its place.
     """
     destination.check(source)
-    planner = Planner(source, read_original(source, destination.path), dtype)
+    planner = Planner(source, read_to_compress(source, destination.path), dtype)
     settings = copy.copy(settings)
     settings.embeddings = planner.has_compressed_ends() if embeddings is None else embeddings
     plans = planner.plan(settings, embeddings, destination.max_shard_size)
@@ -90,7 +90,8 @@ def write_planned(
             _check_copies(listing, result)
     changes = {name: record.changes for name, record in records.items() if record.changes}
     notes = [*planner.notes, *_why_all_dense(original, records)]
-    return result_of(original, report_on_written(result, planner.outlines.get("")), changes, notes)
+    sizes = report_on_written(result, original, planner.outlines.get(""))
+    return result_of(original, sizes, changes, notes)
 
 
 def _write_group(

@@ -2,7 +2,9 @@
 
 import dataclasses
 import json
+import posixpath
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from pathlib import Path, PurePosixPath
 
@@ -21,7 +23,7 @@ _SHARDABLE = re.compile(r"(?P<base>model|diffusion_pytorch_model)(?P<variant>\..
 
 @dataclasses.dataclass(frozen=True)
 class Group:
-    """All its files lie in `folder`, which is empty for the top and otherwise ends in a slash."""
+    """Its names count from `folder`, which is empty for the top and otherwise ends in a slash."""
 
     folder: str
     name: str  # This is the name of its index, or of its one file.
@@ -31,6 +33,16 @@ class Group:
     @property
     def tensors(self) -> Tensors:
         return {key: lazy for file in self.files.values() for key, lazy in file.tensors.items()}
+
+    @property
+    def paths(self) -> set[str]:
+        return {self.folder + name for name in (self.name, *self.files)}
+
+    @property
+    def repeated(self) -> list[str]:
+        """The names of the tensors that several of its shards hold."""
+        counts = Counter(key for file in self.files.values() for key in file.tensors)
+        return [key for key, count in counts.items() if count > 1]
 
     @property
     def stem(self) -> tuple[str, str] | None:
@@ -99,9 +111,13 @@ def find_groups(files: Mapping[str, Path]) -> Iterator[tuple[str, list[str]]]:
     """The path that names each set of weights, and the paths of its safetensors files."""
     # macOS leaves a hidden twin of each file on some disks, which holds no tensors.
     free = {p for p in files if p.endswith(SUFFIX) and not PurePosixPath(p).name.startswith("._")}
-    for path in (path for path in files if _INDEX.fullmatch(PurePosixPath(path).name)):
+    indices = [path for path in files if _INDEX.fullmatch(PurePosixPath(path).name)]
+    # The one that Transformers reads comes first, since another may list the same shards.
+    for path in sorted(indices, key=lambda path: PurePosixPath(path).name != INDEX_NAME):
         members = {folder_of(path) + name: key for name, key in _shards_in(files[path]).items()}
         missing = sorted(members.keys() - files.keys())
+        if len(members) > 1 and folder_of(path) + WEIGHTS_NAME in members:
+            continue  # Transformers reads that file alone, so it must not depend on the others.
         if members and members.keys() <= free:
             free -= members.keys()
             yield path, sorted(members)
@@ -117,7 +133,6 @@ def _shards_in(index: Path) -> dict[str, str]:
     """Each file that it lists, with one of its tensors. A file that is no index lists none."""
     try:
         places = json.loads(index.read_bytes())["weight_map"]
-        shards = {file: key for key, file in reversed(places.items())}
-        return {} if any("/" in file for file in shards) else shards
+        return {posixpath.normpath(file): key for key, file in reversed(places.items())}
     except (AttributeError, KeyError, TypeError, ValueError, RecursionError):
         return {}

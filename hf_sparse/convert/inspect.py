@@ -47,10 +47,10 @@ def inspect(source: Source, count_zeros: bool = False) -> Report:
     return survey(outline, contents, checks_config=True) or _on_main_files(source, None)
 
 
-def report_on_written(result: Path, outline: "Outline | None") -> Report:
+def report_on_written(result: Path, original: Original, outline: "Outline | None") -> Report:
     """What `inspect` gives for a result of `compress`, whose class is `outline`, if it has one."""
-    source = Source(str(result))
-    if not _has_main_weights(source):
+    source, main = Source(str(result)), original.main_group("")
+    if main is None or main.repeated:
         return report_on_files(read_original(source))
     return _on_main_files(source, outline)
 

@@ -64,6 +64,12 @@ class Original:
         has_config = self.config_in(group.folder) is not None
         return group is self.main_group(group.folder) or (is_variant and has_config)
 
+    @property
+    def is_unlisted(self) -> bool:
+        """Whether it is from a compressed folder whose other files have no recorded hashes."""
+        is_compressed = any(file.record for file in self.weight_files.values())
+        return is_compressed and self.listing is None and bool(self.other_files)
+
     def reshard(self, most: str, only_if_cut: bool = False) -> None:
         """With `only_if_cut`, weights that are still in the source's own files stay in them."""
 
@@ -72,7 +78,16 @@ class Original:
             was_cut = any(Change.RESHARDED in file.changes for file in group.files.values())
             return is_named or (only_if_cut and not was_cut)
 
-        self.groups = [group if stays(group) else group.resharded(most) for group in self.groups]
+        paths = {*self.weight_files, *self.other_files}
+        groups = [group if stays(group) else group.resharded(most) for group in self.groups]
+        for old, new in zip(self.groups, groups, strict=True):
+            if taken := sorted((new.paths - old.paths) & paths):
+                raise ValueError(
+                    f"Other shards for {old.folder}{old.name} would replace {taken[0]}, which is "
+                    "no part of those weights. Leave out --max-shard-size, or move one of the two."
+                )
+            paths |= new.paths
+        self.groups = groups
 
 
 def model_config(files: Mapping[str, File], folder: str) -> dict[str, Any] | None:
@@ -84,15 +99,21 @@ def model_config(files: Mapping[str, File], folder: str) -> dict[str, Any] | Non
     return config if isinstance(config, dict) and names_a_model(config) else None
 
 
-def original_of(tree: Tree, is_one_file: bool = False) -> Original:
-    """Reads the headers and the records of the files, and none of their weights."""
+def original_of(tree: Tree, is_one_file: bool, keeps_compressed: bool) -> Original:
+    """Reads the headers and the records of the files, and none of their weights.
+
+    With `keeps_compressed`, a compressed file that lies among dense ones is one more file to copy.
+    """
     paths = dict(tree.files)
     listing = Listing.read(paths.pop(LISTING_NAME)) if LISTING_NAME in paths else None
     original = Original([], dict(paths), tree.left_out, listing)
-    for name, members in find_groups(paths):
-        if _is_copied(members[0], paths, listing):
-            continue
-        files = {PurePosixPath(path).name: open_file(str(paths[path])) for path in members}
+    sets = {
+        name: {path.removeprefix(folder_of(name)): open_file(str(paths[path])) for path in members}
+        for name, members in find_groups(paths)
+        if not _is_copied(members[0], paths, listing)
+    }
+    dense = {name: own for name, own in sets.items() if not any(f.record for f in own.values())}
+    for name, files in (dense if dense and keeps_compressed and not listing else sets).items():
         # Such files are from save_pretrained. Only their model's class can tell what they hold.
         if not any(is_bookkeeping(key) for file in files.values() for key in file.tensors):
             _add_group(original, name, files, is_one_file)

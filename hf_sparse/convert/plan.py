@@ -50,6 +50,12 @@ class Planner:
         models = [group for group in original.groups if original.is_models(group)]
         for folder in dict.fromkeys(group.folder for group in models):
             self._find_class(folder)
+        self.notes += [
+            f"Several shards of {group.folder}{group.name} hold {group.repeated[0]}, so it must be "
+            "decompressed to be loaded."
+            for group in models
+            if group.repeated
+        ]
         self._guides = {(g.folder, g.name): self._guide_for(g) for g in models}
 
     def _find_class(self, folder: str) -> None:

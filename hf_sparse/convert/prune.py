@@ -12,7 +12,7 @@ from hf_sparse.convert.compress import write_planned
 from hf_sparse.convert.destination import Destination
 from hf_sparse.convert.loading import load_dense
 from hf_sparse.convert.plan import Planner, Refit
-from hf_sparse.convert.reading import read_original
+from hf_sparse.convert.reading import read_to_compress
 from hf_sparse.convert.result import Result
 from hf_sparse.convert.source import Source
 from hf_sparse.errors import FormatError
@@ -44,7 +44,7 @@ def prune(
 ) -> tuple[Result, pruning.PruneReport]:
     """The `targets` and `ignore` of `settings` say what to prune, and the rest how to store it."""
     destination.check(source)
-    planner = Planner(source, read_original(source, destination.path), dtype)
+    planner = Planner(source, read_to_compress(source, destination.path), dtype)
     planner.require_class("Pruning")
     settings, pattern = copy.copy(settings), parse_sparsity(how.sparsity)
     settings.embeddings = planner.has_compressed_ends() if embeddings is None else embeddings

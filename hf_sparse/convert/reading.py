@@ -11,15 +11,30 @@ from hf_sparse.convert.tree import list_tree
 from hf_sparse.errors import CheckpointError
 
 
-def read_original(source: Source, destination: Path | None = None) -> Original:
-    """An earlier result at `destination` is no part of the source, even if it lies inside."""
+def read_original(source: Source) -> Original:
+    """Whatever is compressed in the source stands for its dense form."""
     if source.needs_class:
         from hf_sparse.convert import through_class  # It imports Transformers.
 
         return through_class.original_of_compressed(source)
+    return _read_files(source, None, keeps_compressed=False)
+
+
+def read_to_compress(source: Source, destination: Path | None = None) -> Original:
+    """The files that must come back from a compressed copy of the source.
+
+    An earlier result at `destination` is no part of the source, even if it lies inside. Another
+    project's files are taken as they are if nothing says what model they hold.
+    """
+    if source.needs_class and (source.is_model or source.base):
+        return read_original(source)
+    return _read_files(source, destination, keeps_compressed=not source.settings)
+
+
+def _read_files(source: Source, destination: Path | None, keeps_compressed: bool) -> Original:
     is_result = destination is not None and (destination / LISTING_NAME).is_file()
     tree = list_tree(source.location, destination.resolve() if destination and is_result else None)
-    original = original_of(tree, source.location.is_one_file)
+    original = original_of(tree, source.location.is_one_file, keeps_compressed)
     has_pickles = any(name in original.files for name in PICKLE_NAMES)
     if source.is_model and has_pickles and not original.main_group(""):
         from hf_sparse.convert import through_class

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from hf_sparse.checkpoint.names import LISTING_NAME
 from hf_sparse.checkpoint.record import Change
 from hf_sparse.convert.original import Original, is_restored
 from hf_sparse.model.report import Report
@@ -16,7 +17,10 @@ _CHANGES = {
         "has +0.0 for each -0.0 in a sparse format, which changes no value (--format huffman keeps "
         "the sign)"
     ),
-    Change.CONVERTED: "was made from a source that has no dense safetensors files",
+    Change.CONVERTED: (
+        "was converted from a source that has no dense safetensors files, whose own files do not "
+        "come back"
+    ),
 }
 
 
@@ -41,10 +45,11 @@ def result_of(
     notes: Sequence[str] = (),
 ) -> Result:
     lost = [name for name in original.faults if not is_restored(name, original)]
-    told = [*notes, *describe_faults(original), *describe_changes(changes)]
-    told += describe_left_out(original.left_out)
+    told = [*notes, *describe_faults(original), *describe_unlisted(original)]
+    told += describe_changes(changes) + describe_left_out(original.left_out)
+    is_exact = not (changes or lost or original.is_unlisted)
     count = len(original.weight_files) + len(original.other_files)
-    return Result(sizes, count, changes, original.left_out, told, not changes and not lost)
+    return Result(sizes, count, changes, original.left_out, told, is_exact)
 
 
 def describe_changes(changes: Mapping[str, Sequence[Change]]) -> list[str]:
@@ -54,6 +59,11 @@ def describe_changes(changes: Mapping[str, Sequence[Change]]) -> list[str]:
             more = f", like {len(paths) - 1} more," if len(paths) > 1 else ""
             notes.append(f"{paths[0]}{more} is not the source's byte for byte: it {reason}.")
     return notes
+
+
+def describe_unlisted(original: Original) -> list[str]:
+    note = f"The folder has no {LISTING_NAME} of its own, so only the weights could be checked."
+    return [note] if original.is_unlisted else []
 
 
 def describe_left_out(paths: Sequence[str]) -> list[str]:

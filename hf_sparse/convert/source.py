@@ -8,6 +8,8 @@ from huggingface_hub.utils import HFValidationError, validate_repo_id
 
 from hf_sparse.checkpoint.location import CONFIG_NAME, Location
 from hf_sparse.checkpoint.manifest import OF_FILES
+from hf_sparse.checkpoint.names import LISTING_NAME, is_record
+from hf_sparse.checkpoint.reader import open_tensors
 from hf_sparse.errors import CheckpointError
 from hf_sparse.interop.recognition import Foreign, recognise
 from hf_sparse.model.settings import CONFIG_KEY, ours_among
@@ -45,7 +47,8 @@ class Source:
         self.config: dict[str, Any] = {}
         try:
             self.config = self._read_config()
-            self.foreign: Foreign | None = recognise(self.location, self.config)
+            foreign = recognise(self.location, self.config)
+            self.foreign: Foreign | None = None if foreign and self._is_archive() else foreign
         except (HFValidationError, OSError) as error:
             if self.is_local:
                 raise
@@ -65,6 +68,12 @@ class Source:
         except CheckpointError as error:
             self.config_error = error
             return {}
+
+    def _is_archive(self) -> bool:
+        """What `compress` makes of another project's files still has their names and config."""
+        if self.location.is_one_file:
+            return any(map(is_record, open_tensors([self.name])))
+        return self.location.file(LISTING_NAME) is not None
 
     @property
     def is_model(self) -> bool:

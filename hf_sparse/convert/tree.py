@@ -2,6 +2,7 @@
 
 import glob
 import os
+import re
 from collections.abc import Collection, Iterator
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
@@ -12,24 +13,25 @@ from hf_sparse.checkpoint.location import INDEX_NAME, PICKLE_NAMES, WEIGHTS_NAME
 from hf_sparse.checkpoint.reader import SUFFIX
 from hf_sparse.checkpoint.staging import SCRATCH_PREFIX
 from hf_sparse.errors import warn
-from hf_sparse.hub.origin import (
-    CARD_NAME,
-    CHAT_TEMPLATE_DIR,
-    LICENCE_FILES,
-    PREPROCESSOR_FILES,
-    names_like,
-)
+from hf_sparse.hub.origin import CHAT_TEMPLATE_DIR, names_like, shared_with_subfolder
 
 # These belong to the tools that fetched the model. Git's holds all the weights once more.
 _TOOLS_FOLDERS = (".git", ".cache")
 
-_PYTORCH = ["pytorch_model*.bin", "pytorch_model*.index*.json"]
+# These are PyTorch's files as Transformers names them: whole, in shards, and the shards' index.
+_PYTORCH = re.compile(
+    r"pytorch_model(?P<variant>\.[^.]+?)??(-\d+-of-\d+)?(?P<after>\.[^.]+)?\.bin"
+    r"|pytorch_model\.bin\.index(?P<of_index>\.[^.]+)?\.json"
+)
 _OTHER_FRAMEWORKS = ["tf_model*.h5*", "flax_model*.msgpack*", "rust_model.ot"]
 _PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
 _EXPORTS = [
-    *("onnx/*.onnx*", "model*.onnx*", "*_model*.onnx*", "*openvino_model*", "coreml/*"),
-    *("*.gguf", "*.tflite", "original/*.pth"),
+    *("onnx/*.onnx*", "*openvino_model*", "coreml/*.mlpackage/*", "coreml/*.mlmodel"),
+    *("gguf/*.gguf", "original/*.pth"),
 ]
+# In a subfolder, such a file is more likely to be another model, such as a codec.
+_EXPORTS_AT_TOP = ["model*.onnx*", "encoder_model*.onnx*", "decoder*_model*.onnx*"]
+_EXPORTS_AT_TOP += ["*.gguf", "*.tflite"]
 
 
 class Tree(NamedTuple):
@@ -86,12 +88,8 @@ def _in_subfolder(paths: list[str], subfolder: str) -> dict[str, str]:
     if not subfolder:
         return {path: path for path in paths}
     own = {p.removeprefix(f"{subfolder}/"): p for p in paths if p.startswith(f"{subfolder}/")}
-    # The top's other files may describe another model.
-    shared = [CARD_NAME, *LICENCE_FILES]
-    if not names_like(list(own), PREPROCESSOR_FILES):
-        shared += [*PREPROCESSOR_FILES, f"{CHAT_TEMPLATE_DIR}/*"]
     top = [path for path in paths if "/" not in path.removeprefix(f"{CHAT_TEMPLATE_DIR}/")]
-    return {path: path for path in names_like(top, shared)} | own
+    return {path: path for path in shared_with_subfolder(top, list(own))} | own
 
 
 def _is_a_copy(name: str, others: Collection[str]) -> bool:
@@ -103,9 +101,11 @@ def _is_a_copy(name: str, others: Collection[str]) -> bool:
 
     if path.suffix in _PICKLE_SUFFIXES and is_beside(path.stem + SUFFIX):
         return True
-    if names_like([path.name], _PYTORCH):
-        return is_beside(WEIGHTS_NAME, INDEX_NAME)
+    if found := _PYTORCH.fullmatch(path.name):
+        variant = found["variant"] or found["after"] or found["of_index"] or ""
+        return is_beside(f"model{variant}{SUFFIX}", f"model{SUFFIX}.index{variant}.json")
     if names_like([path.name], _OTHER_FRAMEWORKS):
         return is_beside(WEIGHTS_NAME, INDEX_NAME, *PICKLE_NAMES)
     has_weights = any(own in others for own in (WEIGHTS_NAME, INDEX_NAME, *PICKLE_NAMES))
-    return has_weights and bool(names_like([name], _EXPORTS))
+    exports = _EXPORTS if "/" in name else _EXPORTS + _EXPORTS_AT_TOP
+    return has_weights and bool(names_like([name], exports))

@@ -15,8 +15,8 @@ from hf_sparse.convert.groups import Group
 from hf_sparse.convert.listing import is_hidden, sha256_of
 from hf_sparse.convert.original import Original
 from hf_sparse.convert.progress import progress_bar
-from hf_sparse.convert.reading import read_original
-from hf_sparse.convert.result import describe_changes, describe_left_out
+from hf_sparse.convert.reading import read_to_compress
+from hf_sparse.convert.result import describe_changes, describe_left_out, describe_unlisted
 from hf_sparse.convert.source import Source
 
 
@@ -56,9 +56,7 @@ def verify(
             verdict.notes.append(f"{name} is missing. An upload leaves hidden files out.")
         else:
             verdict.file_faults[name] = fault
-    if source.settings and not copy.listing:
-        verdict.notes.append("It has no hf_sparse.json, so only the weights could be checked.")
-    verdict.notes += describe_changes(copy.changes)
+    verdict.notes += describe_unlisted(copy) + describe_changes(copy.changes)
     if against:
         _compare_files(verdict, source, copy, against, cast)
     return verdict
@@ -67,7 +65,7 @@ def verify(
 def _compare_files(
     verdict: Verdict, source: Source, copy: Original, against: Source, cast: torch.dtype | None
 ) -> None:
-    original = read_original(against)
+    original = read_to_compress(against)
     pairs = {_role(group, copy): group for group in copy.groups}
     spare = []
     for theirs in original.groups:

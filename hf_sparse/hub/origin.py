@@ -46,3 +46,11 @@ def public_name(origin: Location | None) -> str | None:
 
 def names_like(names: list[str], patterns: list[str]) -> list[str]:
     return [name for name in names if any(fnmatch(name, pattern) for pattern in patterns)]
+
+
+def shared_with_subfolder(top: list[str], own: list[str]) -> list[str]:
+    """The top's files that also serve a model in a subfolder. The others may describe another."""
+    shared = [CARD_NAME, *LICENCE_FILES]
+    if not names_like(own, PREPROCESSOR_FILES):
+        shared += [*PREPROCESSOR_FILES, f"{CHAT_TEMPLATE_DIR}/*"]
+    return names_like(top, shared)

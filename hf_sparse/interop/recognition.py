@@ -1,5 +1,6 @@
 """Recognises other projects' checkpoints, by their config or else by their tensors' names."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -54,7 +55,7 @@ def _recognise_by_files(location: Location, has_config: bool) -> Foreign | None:
 
 
 def refuse_pickles(location: Location, names: list[str]) -> None:
-    if pickles := [n for n in names if n == "lm_head.pkl" or Path(n).match("layer_*.pkl")]:
+    if pickles := [name for name in names if re.fullmatch(r"(lm_head|layer_\d+)\.pkl", name)]:
         raise CheckpointError(
             f"{location.name} holds DFloat11 0.1's pickles ({pickles[0]}), and opening a pickle "
             "can run any code. Use a later DFloat11 release of the model, or the dense one."

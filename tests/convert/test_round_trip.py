@@ -15,7 +15,7 @@ from tests.support.foreign import read_folder, write_folder
 from tests.support.models import QUERY, build, edit_config, edit_tensors, formats, outputs
 from tests.support.tensors import any_bits, assert_same_bits, normal
 
-WEIGHT = f"{QUERY}.weight"
+WEIGHT, INDEX = f"{QUERY}.weight", "model.safetensors.index.json"
 
 
 @pytest.fixture
@@ -96,6 +96,84 @@ def test_shards_variants_and_a_model_in_a_subfolder(source, checkpoint, round_tr
         model = hf_sparse.load(small, **place)
         assert formats(model)
         assert_same_bits(outputs(model), outputs(hf_sparse.load(source, **place)))
+
+
+def edit_index(folder, change):
+    index = json.loads((folder / INDEX).read_text())
+    (folder / INDEX).write_text(json.dumps(index | {"weight_map": change(index["weight_map"])}))
+
+
+def with_dots(folder):
+    edit_index(folder, lambda places: {key: f"./{file}" for key, file in places.items()})
+
+
+def in_a_subfolder(folder):
+    (folder / "w").mkdir()
+    for file in list(folder.glob("*.safetensors")):
+        file.rename(folder / "w" / file.name)
+    edit_index(folder, lambda places: {key: f"w/{file}" for key, file in places.items()})
+
+
+def with_a_second_index(folder):
+    shutil.copy(folder / INDEX, folder / "consolidated.safetensors.index.json")
+
+
+def beside_one_file(folder):
+    other = {name: -tensor for name, tensor in build("llama").state_dict().items()}
+    save_file(other, folder / "model.safetensors", {"format": "pt"})
+
+
+def listed_with_one_file(folder):
+    beside_one_file(folder)
+    edit_index(folder, lambda places: places | {WEIGHT: "model.safetensors"})
+
+
+@pytest.fixture
+def sharded(source):
+    (source / "model.safetensors").unlink()
+    build("llama").save_pretrained(source, max_shard_size="100KB")
+    return source
+
+
+@pytest.mark.parametrize(
+    "arrange",
+    [with_dots, in_a_subfolder, with_a_second_index, beside_one_file, listed_with_one_file],
+)
+def test_shards_load_as_the_sources_do_however_they_are_listed(arrange, sharded, round_trip):
+    arrange(sharded)
+    model = hf_sparse.load(round_trip(sharded))
+    assert len(formats(model)) == 14
+    assert_same_bits(outputs(model), outputs(hf_sparse.load(sharded)))
+
+
+@pytest.mark.parametrize("size", ["100KB", "5GB"])
+def test_new_shards_never_replace_other_weights(size, sharded, fails, tmp_path):
+    beside_one_file(sharded)
+    told = fails("compress", sharded, tmp_path / "small", "--max-shard-size", size)
+    assert "would replace model" in told and not (tmp_path / "small").exists()
+
+
+def test_a_tensor_that_two_shards_hold(sharded, round_trip, run, tmp_path):
+    for shard in sharded.glob("*.safetensors"):
+        tensors = {name: tensor.clone() for name, tensor in load_file(shard).items()}
+        save_file(tensors | {WEIGHT: normal((64, 64))}, shard)
+    round_trip(sharded)
+    assert "must be decompressed to be loaded" in run("compress", sharded, tmp_path / "b").err
+
+
+def test_a_compressed_file_among_dense_ones_comes_back_compressed(source, round_trip, run):
+    run("compress", source / "model.safetensors", source / "kept.safetensors")
+    run("verify", round_trip(source), "--against", source)
+
+
+def test_another_projects_files_that_name_no_model_are_archived(source, round_trip, run, tmp_path):
+    run("export", source, foreign := tmp_path / "foreign", "--to", "dfloat11")
+    edit_config(foreign, lambda config: config.pop("model_type"))
+    round_trip(foreign)
+    unit = next(foreign.glob("*layers*.safetensors"))
+    run("compress", unit, foreign / "small.safetensors")
+    run("decompress", foreign / "small.safetensors", tmp_path / "back.safetensors")
+    assert (tmp_path / "back.safetensors").read_bytes() == unit.read_bytes()
 
 
 def test_a_timm_folder(round_trip, tmp_path):
@@ -189,12 +267,16 @@ def test_the_other_formats_keep_negative_zero(format, source, round_trip):
 
 
 def test_only_copies_for_other_frameworks_are_left_out(source, run, tmp_path):
-    copies = ["onnx/model.onnx", "pytorch_model.bin", "tf_model.h5"]
-    for name in (*copies, "voices.bin", "speech/encoder.pt", ".gitattributes"):
+    copies = ["decoder_model.onnx", "onnx/model.onnx", "pytorch_model-00001-of-00002.bin"]
+    copies += ["pytorch_model.bin", "pytorch_model.bin.index.json", "tf_model.h5", "tiny.gguf"]
+    others = ["voices.bin", "speech/encoder.pt", ".gitattributes", "layer_norms.pkl"]
+    others += ["pytorch_model.ema.bin", "pytorch_model.ema-00001-of-00002.bin", "vad_model.onnx"]
+    for name in (*copies, *others, "audio/codec.gguf", "coreml/convert.py"):
         (source / name).parent.mkdir(exist_ok=True)
         (source / name).write_text(name)
     shown = run("compress", source, tmp_path / "small", "--json")
     assert json.loads(shown.out)["files_left_out"] == copies and ", ".join(copies) in shown.err
+    assert "leaves out 7 more" in run("compress", source, tmp_path / "again").out
     run("decompress", tmp_path / "small", tmp_path / "back")
     kept = {name: data for name, data in contents(source).items() if name not in copies}
     assert contents(tmp_path / "back") == kept
@@ -234,6 +316,22 @@ def test_files_that_were_edited_or_lost_are_named(source, small, run, fails, tmp
     shown = run("decompress", small, tmp_path / "back")
     assert "byte for byte" not in shown.out and "The original is lost" in shown.err
     assert contents(tmp_path / "back") | {"LICENSE": b"terms"} == contents(source)
+
+
+def test_without_the_listing_no_result_is_called_exact(small, run, tmp_path):
+    (small / "hf_sparse.json").unlink()
+    for command in ("decompress", "compress"):
+        shown = run(command, small, tmp_path / command, "--json")
+        assert not json.loads(shown.out)["exact"] and "only the weights" in shown.err
+    assert "only the weights" in run("verify", small).err
+
+
+def test_an_older_file_does_not_hide_newer_shards(source, small, run, tmp_path):
+    edit_tensors(source, lambda held: [tensor.neg_() for tensor in held.values()])
+    run("compress", source, tmp_path / "newer", "--max-shard-size", "100KB")
+    shutil.copytree(tmp_path / "newer", small, dirs_exist_ok=True)
+    with pytest.raises(hf_sparse.CheckpointError, match="two models"):
+        hf_sparse.load(small)
 
 
 def test_shards_of_two_checkpoints_do_not_mix(source, run, fails, tmp_path):
