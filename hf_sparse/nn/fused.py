@@ -6,7 +6,7 @@ import torch
 
 from hf_sparse.backend import backend_for
 from hf_sparse.bits.views import dtype_name, row_chunks
-from hf_sparse.formats import DENSE, FORMATS, CompressedTensor, ops
+from hf_sparse.formats import CURRENT, DENSE, CompressedTensor, ops
 from hf_sparse.torch_internals import ONEDNN_SUPPORTS, forward_ad_level, is_any_autocast_enabled
 
 # Past these many rows of input, decoding once and calling a library's matmul should win.
@@ -21,7 +21,7 @@ def why_not_fused(compressed: CompressedTensor, dtype: torch.dtype) -> str | Non
         return "8-bit weights with scales have no fused kernel"
     if (
         compressed.format == DENSE
-        or compressed.dtype not in FORMATS[compressed.format].fused_dtypes
+        or compressed.dtype not in CURRENT[compressed.format].fused_dtypes
     ):
         return f"{compressed.format} has no fused kernel for {dtype_name(compressed.dtype)}"
     if dtype != compressed.dtype:
@@ -30,7 +30,7 @@ def why_not_fused(compressed: CompressedTensor, dtype: torch.dtype) -> str | Non
         )
     if not compressed.is_current:
         return f"version {compressed.version} of {compressed.format} has no fused kernel"
-    format, cols = FORMATS[compressed.format], compressed.shape[-1]
+    format, cols = CURRENT[compressed.format], compressed.shape[-1]
     if not format.has_gpu_product(cols) and runs_triton(compressed.device):
         return f"{compressed.format} has no fused kernel on a GPU for a width of {cols}"
     if compressed.device.type == "cuda" and _is_before_ampere(compressed.device):
