@@ -3,6 +3,8 @@ import os
 import pytest
 import torch
 
+from tests.support import interpreter
+
 # Triton reads this when it is imported, which importing Transformers may do.
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
@@ -34,8 +36,10 @@ def pytest_configure(config):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") or item.get_closest_marker("compiled"):
         pytest.importorskip("triton")
-    if item.get_closest_marker("compiled") and os.environ.get("TRITON_INTERPRET") == "1":
-        pytest.skip("needs a GPU or a PTX simulator")
+        if os.environ.get("TRITON_INTERPRET") == "1":
+            if item.get_closest_marker("compiled"):
+                pytest.skip("needs a GPU or a PTX simulator")
+            interpreter.speed_up()
 
 
 @pytest.fixture(autouse=True)
