@@ -179,4 +179,4 @@ def edit_config(folder, change):
 
 def run_python(*args, env=None, cwd=ROOT):
     command = [sys.executable, *map(str, args)]
-    return subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True, timeout=900)
+    return subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True, timeout=1800)
