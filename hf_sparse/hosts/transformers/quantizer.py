@@ -200,6 +200,9 @@ class SparseQuantizer(HfQuantizer):
         loading, self._loading = self._loading, None
         if loading is not None:
             self._finish_loading(loading)
+        # An adapter loads next, through this same quantizer. Its tensors are ordinary ones, which
+        # Transformers 5.17 would leave uncast if it took them for part of a quantized checkpoint.
+        self.pre_quantized = False
         accept_old_payloads(model)
         if compressed_slots(model):
             renamings = without_converters(internals.used_conversions(model))
