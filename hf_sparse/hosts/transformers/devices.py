@@ -11,7 +11,7 @@ import torch
 from transformers import PreTrainedModel
 
 from hf_sparse.backend import check_placement
-from hf_sparse.hosts.transformers import internals
+from hf_sparse.hosts.transformers.patches import wrap_method
 from hf_sparse.nn.slots import compressed_slots
 
 
@@ -32,9 +32,16 @@ def guard_moves() -> None:
 
     A layer's own check comes after the embeddings have moved, and torch has no hook for a move.
     """
-    internals.check_before_moves(_check_move)
+    wrap_method(PreTrainedModel, "_apply", _check_move)
 
 
-def _check_move(model: PreTrainedModel, move: Callable[..., torch.Tensor]) -> None:
+def _check_move(
+    apply: Callable[..., Any],
+    model: PreTrainedModel,
+    fn: Callable[..., torch.Tensor],
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
     if compressed_slots(model):
-        check_placement(move(torch.empty(0, device="cpu")).device)
+        check_placement(fn(torch.empty(0, device="cpu")).device)
+    return apply(model, fn, *args, **kwargs)

@@ -124,24 +124,6 @@ def replace_upload(model: PreTrainedModel, upload: Callable[..., Any]) -> None:
     model._upload_modified_files = upload  # type: ignore[method-assign]
 
 
-@functools.cache
-def check_before_moves(check: Callable[[PreTrainedModel, Callable[..., Any]], None]) -> None:
-    """Has every model call `check` with the function that `.to()` is about to apply to it.
-
-    The method is replaced on the class because one set on an instance would go on referring to
-    that instance from a shallow copy.
-    """
-    replaced = vars(PreTrainedModel).get("_apply")  # Another library may have set one.
-
-    def _apply(self: Any, fn: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) -> Any:
-        check(self, fn)
-        if replaced is not None:
-            return replaced(self, fn, *args, **kwargs)
-        return super(PreTrainedModel, self)._apply(fn, *args, **kwargs)
-
-    PreTrainedModel._apply = _apply  # type: ignore[method-assign]
-
-
 @dataclasses.dataclass(frozen=True)
 class Supply:
     """Tensors that Transformers is to load in place of those that it would read from the files."""

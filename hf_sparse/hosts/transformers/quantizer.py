@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.quantizers import HfQuantizer, register_quantizer
+from transformers.quantizers import register_quantizer
 
 from hf_sparse.checkpoint.location import Location, open_shards
 from hf_sparse.checkpoint.mismatches import check_shape
@@ -17,9 +17,10 @@ from hf_sparse.checkpoint.reader import open_dense
 from hf_sparse.errors import CheckpointError
 from hf_sparse.formats import Spec
 from hf_sparse.hosts.transformers import internals
+from hf_sparse.hosts.transformers.compressed_model import equip
 from hf_sparse.hosts.transformers.config import SparseConfig
 from hf_sparse.hosts.transformers.config_checks import check_fit, check_loadable
-from hf_sparse.hosts.transformers.devices import check_device_map, guard_moves
+from hf_sparse.hosts.transformers.devices import check_device_map
 from hf_sparse.hosts.transformers.key_mapping import (
     Conversions,
     ExactRenaming,
@@ -31,14 +32,8 @@ from hf_sparse.hosts.transformers.load_dense import CompressWeights
 from hf_sparse.hosts.transformers.nested_models import compressed_parts, contents_of
 from hf_sparse.hosts.transformers.old_layouts import upgrade_weights
 from hf_sparse.hosts.transformers.options import LoadOptions
-from hf_sparse.hosts.transformers.peft import guard_experts
 from hf_sparse.hosts.transformers.reencoding import supply_decoded
-from hf_sparse.hosts.transformers.save import (
-    describe,
-    drop_guards,
-    guard_when_nested,
-    state_to_save,
-)
+from hf_sparse.hosts.transformers.save_hooks import SavingQuantizer
 from hf_sparse.hosts.transformers.tensor_parallel import (
     Reslicing,
     follow_class_changes,
@@ -75,14 +70,11 @@ class _Loading:
 
 
 @register_quantizer(QUANT_METHOD)
-class SparseQuantizer(HfQuantizer):
-    quantization_config: SparseConfig
-
+class SparseQuantizer(SavingQuantizer):
     def __init__(self, quantization_config: SparseConfig, **kwargs: Any) -> None:
         # It takes a copy, because the manifest is set on it and callers reuse theirs.
         super().__init__(copy.deepcopy(quantization_config), **kwargs)
         self._loading: _Loading | None = None
-        self._is_distributed = False
 
     @property
     def _op(self) -> CompressWeights | None:
@@ -211,15 +203,12 @@ class SparseQuantizer(HfQuantizer):
                 if part is not model and compressed_slots(part):
                     part.hf_quantizer = self  # type: ignore[assignment]
                     internals.set_used_conversions(part, [])
-            guard_experts(model)
-            guard_moves()
-            model.register_state_dict_post_hook(guard_when_nested)
-            model.register_load_state_dict_pre_hook(drop_guards)
+            equip(model)
         for _, config in list(compressed_parts(model.config)):  # The whole has the manifest now.
             del config.quantization_config
         for part in submodels(model):
             internals.hide_quantization(part.config)
-        self.quantization_config.set_manifest(describe(model))
+        self._prepare_to_save(model)
         return model
 
     def _finish_loading(self, loading: _Loading) -> None:
@@ -252,17 +241,6 @@ class SparseQuantizer(HfQuantizer):
         add_card_on_push(model, origin)
         self.postprocess_model(model)
 
-    def get_state_dict_and_metadata(
-        self, model: PreTrainedModel
-    ) -> tuple[dict[str, Any], dict[str, str]]:
-        self._refuse_if_distributed("saved")
-        given = internals.argument_of_caller("save_pretrained", "state_dict")
-        as_original = internals.argument_of_caller("save_pretrained", "save_original_format")
-        # It is described again, since layers may have been removed or renamed after loading.
-        model.config.quantization_config = config = copy.copy(self.quantization_config)
-        config.set_manifest(manifest := describe(model, as_original))
-        return state_to_save(model, given, manifest, as_original), {}
-
     def dequantize(self, model: PreTrainedModel, dtype: torch.dtype | None = None) -> Any:
         """Restores the dense layers. With a `dtype`, it then casts the whole model to that."""
         self._refuse_if_distributed("dequantized")
@@ -278,16 +256,6 @@ class SparseQuantizer(HfQuantizer):
             self.remove_quantization_config(part)
             internals.set_used_conversions(part, None)
         return model if dtype is None else model.to(dtype)
-
-    def _refuse_if_distributed(self, done: str) -> None:
-        if self._is_distributed:
-            raise RuntimeError(
-                f"A compressed model cannot be {done} under tensor parallelism, where each rank "
-                "has only its own slices. Load it in one process for that."
-            )
-
-    def is_serializable(self) -> bool:
-        return True
 
     @property
     def is_compileable(self) -> bool:

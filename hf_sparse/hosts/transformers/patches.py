@@ -1,0 +1,34 @@
+"""Wraps methods of other libraries' classes, where they offer no hook for what we must do.
+
+A method is replaced on the class, because one that was set on an instance would go on referring to
+that instance from a shallow copy. So each wrapper must leave the models that are not ours alone.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+
+def missing_name_error(owner: type, name: str) -> RuntimeError:
+    library = owner.__module__.partition(".")[0]
+    return RuntimeError(
+        f"hf_sparse relies on `{owner.__name__}.{name}`, which this version of {library} no longer "
+        f"has. Upgrade hf_sparse, or install an earlier {library}."
+    )
+
+
+@functools.cache
+def wrap_method(owner: type, name: str, wrapper: Callable[..., Any]) -> None:
+    """Has `instance.name(...)` call `wrapper(method, instance, ...)`. A repeat changes nothing."""
+    if not hasattr(owner, name):
+        raise missing_name_error(owner, name)
+    own = vars(owner).get(name)  # Another library may have wrapped it already.
+
+    def inherited(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return getattr(super(owner, self), name)(*args, **kwargs)
+
+    @functools.wraps(getattr(owner, name))
+    def wrapped(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return wrapper(own or inherited, self, *args, **kwargs)
+
+    setattr(owner, name, wrapped)

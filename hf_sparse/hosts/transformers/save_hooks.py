@@ -1,0 +1,50 @@
+"""The hooks of the quantizer through which Transformers saves a compressed model."""
+
+import copy
+from typing import Any
+
+from transformers import PreTrainedModel
+from transformers.quantizers import HfQuantizer
+
+from hf_sparse.hosts.transformers import internals
+from hf_sparse.hosts.transformers.config import SparseConfig
+from hf_sparse.hosts.transformers.save import (
+    describe,
+    drop_guards,
+    guard_when_nested,
+    state_to_save,
+)
+from hf_sparse.nn.slots import compressed_slots
+
+
+class SavingQuantizer(HfQuantizer):
+    quantization_config: SparseConfig
+    _is_distributed = False
+
+    def _prepare_to_save(self, model: PreTrainedModel) -> None:
+        """Comes once the model is loaded, or compressed in place."""
+        if compressed_slots(model):
+            model.register_state_dict_post_hook(guard_when_nested)
+            model.register_load_state_dict_pre_hook(drop_guards)
+        self.quantization_config.set_manifest(describe(model))
+
+    def get_state_dict_and_metadata(
+        self, model: PreTrainedModel
+    ) -> tuple[dict[str, Any], dict[str, str]]:
+        self._refuse_if_distributed("saved")
+        given = internals.argument_of_caller("save_pretrained", "state_dict")
+        as_original = internals.argument_of_caller("save_pretrained", "save_original_format")
+        # It is described again, since layers may have been removed or renamed after loading.
+        model.config.quantization_config = config = copy.copy(self.quantization_config)
+        config.set_manifest(manifest := describe(model, as_original))
+        return state_to_save(model, given, manifest, as_original), {}
+
+    def _refuse_if_distributed(self, done: str) -> None:
+        if self._is_distributed:
+            raise RuntimeError(
+                f"A compressed model cannot be {done} under tensor parallelism, where each rank "
+                "has only its own slices. Load it in one process for that."
+            )
+
+    def is_serializable(self) -> bool:
+        return True
