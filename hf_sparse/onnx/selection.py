@@ -23,6 +23,8 @@ def reasons_to_skip(weights: Sequence[Weight], skip: Sequence[str]) -> dict[Weig
 
 
 def _why_ineligible(weight: Weight) -> str | None:
+    if weight.maker:
+        return f"it is not stored, but made by {weight.maker}; fold the model's constants first"
     if weight.tensor.data_type not in PRUNABLE:
         return f"it is {type_name(weight.tensor)}, not float32, float16 or bfloat16"
     if weight.obstacles:

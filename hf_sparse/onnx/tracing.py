@@ -18,6 +18,7 @@ from onnx import (
 )
 
 from hf_sparse.errors import CheckpointError
+from hf_sparse.onnx.generated import infer_headers, may_be_the_weight
 from hf_sparse.onnx.graphs import (
     Attributes,
     describe,
@@ -48,6 +49,8 @@ class Weight:
 
     name: str
     tensor: TensorProto
+    # The node that makes it, if it is not stored. Then `tensor` has only a type and a shape.
+    maker: str | None = None
     is_multiplied: bool = False
     # Its own name, and those of the nodes and values between it and its products.
     names: set[str] = field(default_factory=set)
@@ -77,6 +80,8 @@ def find_weights(source: Source) -> list[Weight]:
     """The constants that reach a product."""
     tracer = _Tracer(source)
     tracer.visit_graph(source.model.graph, [], {}, {})
+    if made := {w.name: w.tensor for w in tracer.made_outside_functions if w.is_multiplied}:
+        infer_headers(source.model, made)
     return [weight for weight in tracer.weights.values() if weight.is_multiplied]
 
 
@@ -86,6 +91,7 @@ class _Tracer:
         self.functions = {(f.domain, f.name, f.overload): f for f in source.model.functions}
         # By the id of the tensor, since a function's constant is met once for each call.
         self.weights: dict[int, Weight] = {}
+        self.made_outside_functions: list[Weight] = []
         self.calls: list[tuple[FunctionProto, str]] = []
 
     def visit_graph(
@@ -162,8 +168,24 @@ class _Tracer:
         if operator in _KEEP_ZEROS:
             return [self._pass_on(view, node, inputs, attributes) for view in inputs[0]]
         if all(views for name, views in zip(node.input, inputs, strict=True) if name):
-            return _computed(node, [view for views in inputs for view in views])
+            operands = [
+                view
+                for position, views in enumerate(inputs)
+                for view in views
+                if may_be_the_weight(node, position, view.weight.tensor)
+            ]
+            return _computed(node, operands) or [self._made(node, operands)]
         return []
+
+    def _made(self, node: NodeProto, operands: list[_View]) -> _View:
+        """A value that no stored tensor stands for."""
+        name = next(iter(node.output), "")
+        view = self._stored(name, TensorProto(), "it is not stored")
+        makers = (operand.weight.maker for operand in operands)
+        view.weight.maker = next(filter(None, makers), describe(node))
+        if not self.calls:
+            self.made_outside_functions.append(view.weight)
+        return view
 
     def _multiply(
         self, view: _View, node: NodeProto, position: int, attributes: Attributes
@@ -270,9 +292,12 @@ def _transposed(view: _View, node: NodeProto, attributes: Attributes) -> _View:
 
 
 def _computed(node: NodeProto, operands: list[_View]) -> list[_View]:
-    """Follows weights through an operator that may move or fill zeros, only to report them."""
+    """Follows weights through an operator that may move or fill zeros, only to report them.
+
+    A single number is no weight, even where the operator repeats it to make one.
+    """
     sizes = {view.weight: math.prod(view.weight.tensor.dims) for view in operands}
-    largest = max(sizes.values(), default=0)  # The small operands are shapes, indices and scales.
+    largest = max([2, *sizes.values()])  # The small operands are scales and offsets.
     obstacle = f"it is behind {describe(node)}; fold the model's constants first"
     return [
         replace(view, obstacle=view.obstacle or obstacle)

@@ -361,6 +361,47 @@ def test_skipped_with_a_reason(skips, reason):
     skips(SKIPPED[reason], reason)
 
 
+ONE, SHAPE = numpy_helper.from_array(np.ones(1, np.float32)), np.array([8, 8])
+MADE = {
+    "ConstantOfShape": [node("ConstantOfShape", "shape", "v", value=ONE)],
+    "ConstantOfShape 'u'": [node("ConstantOfShape", "shape", "u"), node("Add", "u s", "v")],
+    "Expand": [node("Expand", "s shape", "v")],
+    "Tile": [node("Tile", "cell shape", "v")],
+    "EyeLike": [node("EyeLike", "whole", "v", dtype=TensorProto.FLOAT)],
+    "RandomNormalLike": [node("RandomNormalLike", "w", "v")],
+    "OneHot": [node("OneHot", "rows depth pair", "v")],
+    "Where": [node("Where", "flags s s", "v")],
+    "Range": [node("Range", "s top s", "u"), node("Reshape", "u shape", "v")],
+}
+INGREDIENTS = {
+    **{"shape": SHAPE, "s": np.array(1, np.float32), "top": np.array(65, np.float32), "w": W},
+    **{"cell": random(1, 1), "whole": np.ones((8, 8), np.int64), "flags": W > 0},
+    **{"rows": np.arange(8), "depth": np.array(8), "pair": random(2)},
+}
+
+
+@pytest.mark.parametrize("maker", MADE)
+def test_a_weight_that_is_made_is_not_taken_for_its_ingredients(source, maker):
+    with pytest.warns(SparseWarning, match="no eligible weight"):
+        (found,) = check(save(model([*MADE[maker], PRODUCT], **INGREDIENTS), source)).weights
+    assert (found.name, found.dtype, found.shape) == ("v", "float32", (8, 8))
+    assert found.status == "skipped" and f"made by {maker}" in found.reason
+
+
+@pytest.mark.parametrize(
+    ("step", "name"),
+    [
+        (node("Gather", "pair whole", "v"), "pair"),
+        (node("Where", "flags w s", "v"), "w"),
+        (node("Spread", "pair whole", "v", domain="vendor"), "pair"),
+    ],
+)
+def test_indices_and_conditions_are_never_the_weight(source, step, name):
+    with pytest.warns(SparseWarning, match="no eligible weight"):
+        (found,) = check(save(model([step, PRODUCT], **INGREDIENTS), source)).weights
+    assert found.name == name and f"behind {step.op_type}" in found.reason
+
+
 def test_a_sparse_initializer_is_skipped(skips):
     proto = model([DIRECT])
     values, indices = tensor("w", random(4)), numpy_helper.from_array(np.arange(4))
