@@ -3,7 +3,7 @@
 from hf_sparse.errors import CheckpointError
 
 JSON_BYTES = 100_000_000  # A config, an index or a safetensors header.
-TENSORS = 1_000_000
+TENSORS = 999_999  # The largest models have some 200,000, and compressing may triple that.
 WEIGHTS_IN_A_TENSOR = 1 << 40
 LAYERS = 10_000
 PATTERN_CHARACTERS = 10_000

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -16,6 +17,8 @@ from huggingface_hub.errors import (
 )
 
 from hf_sparse import limits
+from hf_sparse.checkpoint.config_guard import WEIGHTS_KEY, unguarded
+from hf_sparse.checkpoint.counting import check_index_length, check_tensor_count
 from hf_sparse.checkpoint.reader import SUFFIX, open_tensors
 from hf_sparse.checkpoint.record import read_records
 from hf_sparse.checkpoint.tensors import Tensors
@@ -24,7 +27,6 @@ from hf_sparse.errors import REMEDY, CheckpointError
 CONFIG_NAME = "config.json"
 WEIGHTS_NAME, INDEX_NAME = "model.safetensors", "model.safetensors.index.json"
 PICKLE_NAMES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
-WEIGHTS_KEY = "transformers_weights"  # A config may name its weights' file under this key.
 HUB_ARGUMENTS = (
     "cache_dir",
     "force_download",
@@ -34,6 +36,10 @@ HUB_ARGUMENTS = (
     "subfolder",
     "token",
 )
+
+# These are the files that a loader starts from, by default or for a variant.
+_WHOLE = re.compile(r"model(\.[^.]+)?\.safetensors")
+_INDEX = re.compile(r"(.+\.safetensors|pytorch_model\.bin)\.index(\.[^.]+)?\.json")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,8 +77,12 @@ class Location:
         if (path := self.file(name)) is None:
             return None
         limits.check_limit(f"Bytes in {path}", Path(path).stat().st_size, limits.JSON_BYTES)
+        text = Path(path).read_bytes()
+        if _INDEX.fullmatch(Path(name).name):
+            check_index_length(text, path)
         try:
-            return dict(json.loads(Path(path).read_bytes()))
+            saved = dict(json.loads(text))
+            return unguarded(saved) if name == CONFIG_NAME else saved
         except (TypeError, ValueError, RecursionError) as error:
             raise CheckpointError(f"{path} is not a JSON object ({error}). Restore it.") from error
 
@@ -130,6 +140,18 @@ class Location:
                 return [path]
         raise CheckpointError(f"{self.name} has no {WEIGHTS_NAME}. Give a whole model's folder.")
 
+    def check_tensor_count(self) -> None:
+        """Refuses a model of too many tensors. It downloads nothing, and passes over damage."""
+        if self.is_one_file:
+            check_tensor_count([self.name])
+        elif Path(self.name).is_dir():
+            folder = Path(self.name, self.hub.get("subfolder") or "")
+            for name in _names_in(folder):
+                if _WHOLE.fullmatch(name):
+                    check_tensor_count([folder / name])
+                elif _INDEX.fullmatch(name):
+                    check_tensor_count(_listed_shards(folder / name))
+
     def existing(self, names: Iterable[str], holding: Mapping[str, str] | None = None) -> list[str]:
         """`holding` names a tensor in each file."""
         paths = []
@@ -140,6 +162,18 @@ class Location:
                 raise CheckpointError(f"{self.name} lacks the file {name}{which}. {REMEDY}")
             paths.append(path)
         return paths
+
+
+def _listed_shards(index: Path) -> list[Path]:
+    """The files beside an index that it names. A damaged one names none."""
+    check_index_length(text := index.read_bytes(), index)
+    try:
+        places = json.loads(text)["weight_map"]
+        names = set(places.values())
+    except (AttributeError, LookupError, TypeError, ValueError, RecursionError):
+        return []
+    limits.check_limit(f"Tensors in {index}", len(places), limits.TENSORS)
+    return [index.with_name(name) for name in _names_in(index.parent) if name in names]
 
 
 def _names_in(folder: Path) -> list[str]:

@@ -17,6 +17,7 @@ from huggingface_hub.utils import TensorInfo
 from safetensors import SafetensorError, safe_open
 
 from hf_sparse import limits
+from hf_sparse.checkpoint.counting import check_tensor_count
 from hf_sparse.checkpoint.header import DTYPES, LENGTH_BYTES, spec_of
 from hf_sparse.checkpoint.tensors import Lazy, Tensors
 from hf_sparse.errors import REMEDY, CheckpointError
@@ -30,6 +31,7 @@ _UNREADABLE = (OSError, LookupError, TypeError, ValueError, AttributeError, Recu
 
 def open_tensors(files: Iterable[str]) -> Tensors:
     """Reads only the files' headers. Each file's tensors come in the order of their bytes."""
+    check_tensor_count(files := list(files))
     tensors: Tensors = {}
     for file in files:
         own = _open_file(file)

@@ -15,7 +15,7 @@ import torch
 from hf_sparse.bits.views import as_bits, ceil_div, matrix_shape
 from hf_sparse.checkpoint.tensors import Lazy, Tensors, take_parts
 from hf_sparse.errors import REMEDY, CheckpointError
-from hf_sparse.formats import FORMATS, Spec, compress
+from hf_sparse.formats import FORMATS, Spec, compress_quietly
 from hf_sparse.interop.compressed_tensors.settings import BITMASK, TWO_FOUR
 from hf_sparse.kernels.segments import count_ones_by_segment, starts_of
 
@@ -84,7 +84,7 @@ def _fail(owner: str, fault: str) -> NoReturn:
 
 
 def _sections(matrix: torch.Tensor, format: str) -> dict[str, torch.Tensor]:
-    payloads = compress(matrix, format).ordered_payloads()
+    payloads = compress_quietly(matrix, format).ordered_payloads()
     return FORMATS[format].plan(Spec(matrix.dtype, tuple(matrix.shape)), payloads).views(payloads)
 
 

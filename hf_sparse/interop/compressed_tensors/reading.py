@@ -10,6 +10,7 @@ from hf_sparse.interop.compressed_tensors.scales import LayerOf, with_scales
 from hf_sparse.interop.compressed_tensors.settings import BITMASK, TWO_FOUR, Settings
 
 MARK = ".bitmask"
+SPARSE_MARKS = (MARK, ".compressed")
 
 # Up to 0.8 a tensor's whole name comes before its parts. Later, a layer's name does.
 _WHOLE_NAMES = (".weight", ".bias", "_scale", "_zero_point", "_g_idx", ".inv_freq", ".position_ids")
@@ -20,7 +21,7 @@ def dense_tensors(
 ) -> Tensors:
     """The names say what is compressed. Old writers did not heed `targets` and `ignore`."""
     tensors = dict(stored)
-    owners = [key.rpartition(".")[0] for key in stored if key.endswith((MARK, ".compressed"))]
+    owners = [key.rpartition(".")[0] for key in stored if key.endswith(SPARSE_MARKS)]
     for owner in dict.fromkeys(owners):
         has_offsets = {BITMASK: True, TWO_FOUR: False}.get(
             settings.sparse_format or "", f"{owner}.row_offsets" in stored

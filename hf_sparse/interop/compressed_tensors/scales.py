@@ -15,6 +15,7 @@ from hf_sparse.matching import REGEX_PREFIX, matches
 
 # The library's models refuse some fields that its older releases wrote. These are all that matter.
 _FIELDS = ("num_bits", "type", "symmetric", "strategy", "group_size", "block_structure")
+_OTHER_STRATEGIES = ("tensor_group", "attn_head")
 _FOR_ACTIVATIONS = tuple(
     f".{kind}_{part}"
     for kind in ("input", "output", "q", "k", "v")
@@ -47,10 +48,33 @@ def with_scales(stored: Tensors, groups: Mapping[str, Any], layer_of: LayerOf) -
         if scale is None or not targets:
             lacking = "its weight_scale" if scale is None else "a scheme in config.json"
             raise CheckpointError(f"{key} is quantized, but lacks {lacking}. {REMEDY}")
-        if order is not None and (order.read() >= 0).any():
+        if _is_reordered(order):
             raise _unreadable(key, "is quantized in activation order (weight_g_idx)")
         tensors[key] = _scaled(key, codes, scale, zero_point, schemes[targets[0]])
     return tensors
+
+
+def has_unreadable_weight(stored: Tensors, groups: Mapping[str, Any]) -> bool:
+    """Whether it is quantized in a way that `with_scales` lacks. Damage does not count."""
+    if not groups:
+        return any(key.endswith(_FOR_ACTIVATIONS) for key in stored)
+    schemes = (group.get("weights") for group in groups.values() if isinstance(group, Mapping))
+    if any(
+        isinstance(own, Mapping) and own.get("strategy") in _OTHER_STRATEGIES for own in schemes
+    ):
+        return True
+    for key, scale in stored.items():
+        name = key.removesuffix("_scale")
+        if name != key and (codes := stored.get(name)):
+            is_matrix = codes.spec.dtype in CODE_DTYPES and len(codes.spec.shape) == 2
+            is_plain = name.endswith(".weight") and scale.spec.dtype in SCALE_DTYPES
+            if not (is_matrix and is_plain) or _is_reordered(stored.get(f"{name}_g_idx")):
+                return True
+    return False
+
+
+def _is_reordered(order: Lazy | None) -> bool:
+    return order is not None and bool((order.read() >= 0).any())
 
 
 def _weight_schemes(groups: Mapping[str, Any]) -> dict[str, Any]:
