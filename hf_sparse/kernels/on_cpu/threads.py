@@ -11,6 +11,7 @@ from typing import Any
 import numba
 import torch
 
+from hf_sparse.kernels.on_cpu.disk_cache import cached_cfunc, cached_njit
 from hf_sparse.kernels.on_cpu.processor import EMULATES_AVX512
 from hf_sparse.kernels.on_cpu.sources import source_digest
 
@@ -51,13 +52,10 @@ def inlined_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _cached(compiler: Callable[..., Any], function: Callable[..., Any], label: str) -> Any:
-    """`compiler(cache=...)` is a decorator of numba's. Its cache on disk gets a sound key."""
+    """Compiles the function under a name that is a sound key for the cache on disk."""
     digest = source_digest(_modules_behind(function))
     named = variant(function, f"{digest}_{label}{'_emulating' * EMULATES_AVX512}")
-    try:
-        return compiler(cache=True, error_model="numpy")(named)
-    except RuntimeError:  # There is nowhere to write a cache, so each process compiles again.
-        return compiler(error_model="numpy")(named)
+    return compiler(named, error_model="numpy")
 
 
 def _modules_behind(function: Any) -> set[str]:
@@ -69,14 +67,14 @@ def _modules_behind(function: Any) -> set[str]:
 
 def serial_kernel(function: Callable[..., Any], parallel: bool = False) -> Callable[..., Any]:
     """A kernel that Python calls, cached on disk."""
-    compiler = functools.partial(numba.njit, nogil=True, parallel=parallel)
+    compiler = functools.partial(cached_njit, nogil=True, parallel=parallel)
     return _cached(compiler, function, "threaded" if parallel else "serial")
 
 
 def addressed_kernel(function: Callable[..., int]) -> Any:
     """A kernel of int64s that others call by its `.address`. It returns 0 if it raises."""
     signature = numba.int64(*[numba.int64] * function.__code__.co_argcount)
-    return _cached(functools.partial(numba.cfunc, signature), function, "addressed")
+    return _cached(functools.partial(cached_cfunc, signature=signature), function, "addressed")
 
 
 _pool_lock = threading.Lock()
