@@ -4,27 +4,18 @@ import importlib
 import os
 import sys
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from hf_sparse.cli.arguments import parse
-from hf_sparse.errors import Argument, FormatError, SparseWarning
+from hf_sparse.cli.failures import describe
+from hf_sparse.errors import SparseWarning
 from hf_sparse.text import one_line
 
 
 def _show_warning(message: Warning | str, *details: Any, **more: Any) -> None:
     text = message.text if isinstance(message, SparseWarning) else str(message)
     print(f"hf-sparse: warning: {one_line(text)}", file=sys.stderr)
-
-
-def _describe(error: Exception, flags: Mapping[str, str]) -> str:
-    """A remedy that names a Python argument is given with the command's flag for that."""
-    parts = error.parts if isinstance(error, FormatError) else [str(error) or repr(error)]
-    spelled = (
-        f"--{flags.get(part.name, part.name)} {part.value}" if isinstance(part, Argument) else part
-        for part in parts
-    )
-    return one_line("".join(spelled))
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -44,6 +35,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     except Exception as error:
         if args.traceback:
             raise
-        print(f"hf-sparse: error: {_describe(error, args.flags)}", file=sys.stderr)
+        print(f"hf-sparse: error: {describe(error, args)}", file=sys.stderr)
         return 1
     return status or 0

@@ -2,7 +2,7 @@
 
 import torch
 
-from hf_sparse.errors import Argument, FormatError, warn
+from hf_sparse.errors import REMEDY, Argument, CheckpointError, FormatError, warn
 from hf_sparse.formats import (
     AUTO,
     FORMATS,
@@ -55,6 +55,10 @@ class Pruner:
         """`matrix` is [..., outputs, inputs], and each expert in it is pruned by itself."""
         if sparsity is None:
             return matrix
+        if matrix.dim() < 2:
+            raise CheckpointError(
+                f"{name} has the shape {list(matrix.shape)}, where a matrix belongs. {REMEDY}"
+            )
         if reason := parse_sparsity(sparsity).why_unfit(*matrix.shape[-2:]):
             self._unfit[name.removesuffix(".weight")] = reason
             return matrix

@@ -38,6 +38,8 @@ def prune_calibrated(
     device: torch.device | None,
 ) -> Iterator[str]:
     """Yields each layer's name once it is pruned. A layer that no sample reaches is left alone."""
+    if not any(blocks.values()):  # There is nothing to prune, and perhaps nothing to run.
+        return
     for sample in samples:
         check_tokens(model, sample)
     order = running_order(model, list(blocks), samples[0])
