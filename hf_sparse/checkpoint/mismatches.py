@@ -17,5 +17,5 @@ def check_shape(name: str, found: torch.Size, expected: torch.Size) -> None:
         raise CheckpointError(
             f"{name} has shape {list(found)} in the checkpoint, but config.json asks for "
             f"{list(expected)}. Use the config that belongs to these weights. A layer can be "
-            "replaced only if it is dense (see ignore), and in a Transformers later than 5.17."
+            "replaced, with ignore_mismatched_sizes=True, only if it is dense (see ignore)."
         )

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -140,7 +141,9 @@ def test_a_config_with_other_layers_than_the_files(change, told, checkpoint, fai
         with pytest.raises(CheckpointError, match=told):
             load(tmp_path)
     assert "config.json" in fails("inspect", tmp_path)
-    assert outputs(hf_sparse.load(tmp_path, ignore_mismatched_sizes=True)).isfinite().all()
+    is_random = told.startswith("asks for")
+    with pytest.warns(hf_sparse.SparseWarning, match="random") if is_random else nullcontext():
+        assert outputs(hf_sparse.load(tmp_path, ignore_mismatched_sizes=True)).isfinite().all()
 
 
 @pytest.mark.parametrize(
@@ -179,10 +182,13 @@ def test_a_weight_is_its_payloads_and_not_its_guard(saved, tmp_path):
 
 def test_an_old_file_never_hides_newer_shards(saved, checkpoint):
     model = load_compressed(checkpoint())
+    old = (saved / "model.safetensors").read_bytes()
     model.save_pretrained(saved, max_shard_size="50KB")
+    (saved / "model.safetensors").write_bytes(old)
     with pytest.raises(CheckpointError, match="two models"):
         tf.AutoModelForCausalLM.from_pretrained(saved)
-    model.save_pretrained(saved)  # Which deletes the shards, and leaves their index.
+    for shard in saved.glob("model-*"):  # Earlier releases deleted these, and left their index.
+        shard.unlink()
     assert_same_bits(outputs(hf_sparse.load(saved)), outputs(model))
 
 

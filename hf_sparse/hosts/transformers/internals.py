@@ -18,6 +18,9 @@ import transformers
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.core_model_loading import WeightTransform, build_glob_alternation
+from transformers.integrations.accelerate import infer_auto_device_map
+from transformers.quantizers import HfQuantizer
+from transformers.utils.loading_report import LoadStateDictInfo
 
 
 def _changed(what: str) -> RuntimeError:
@@ -39,6 +42,40 @@ def argument_of_caller(function: str, argument: str) -> Any:
         if frame.f_code.co_name == function and argument in frame.f_locals:
             return frame.f_locals[argument]
     raise _changed(f"being called by `{function}` with `{argument}`")
+
+
+def quantization_configs_of_callers() -> list[Any]:
+    """Those given to each `from_pretrained` under way. An Auto class keeps its own in a copy."""
+    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    scopes = (frame.f_locals for frame in frames if frame.f_code.co_name == "from_pretrained")
+    return [scope.get("kwargs_orig", scope).get("quantization_config") for scope in scopes]
+
+
+def adapter_named_in(adapter_kwargs: Mapping[str, Any]) -> tuple[str, Mapping[str, Any]] | None:
+    """The adapter for whose base an Auto class is asking, and how to reach it."""
+    name = adapter_kwargs.get("_adapter_model_path")
+    return None if name is None else (str(name), adapter_kwargs)
+
+
+def request_for_device_map() -> tuple[str, dict[Any, Any] | None]:
+    """The strategy and the `max_memory` from which Transformers is making a `device_map`."""
+    strategy, given = (
+        argument_of_caller("_get_device_map", a) for a in ("device_map", "max_memory")
+    )
+    return strategy, copy.copy(given)
+
+
+def sequential_device_map(
+    model: PreTrainedModel, budgets: Mapping[Any, Any], quantizer: HfQuantizer
+) -> dict[str, Any]:
+    """The map that Transformers makes once it has these budgets."""
+    return infer_auto_device_map(
+        model,
+        max_memory=dict(budgets),
+        no_split_module_classes=_private(model, "_no_split_modules"),
+        hf_quantizer=quantizer,
+        no_placement_params=getattr(model, "_no_placement_params", None),
+    )
 
 
 def from_config(model_class: type[PreTrainedModel], config: PreTrainedConfig) -> PreTrainedModel:
@@ -132,44 +169,70 @@ class Supply:
     files: Mapping[str, str]  # This has the file of each one that is stored there as it is.
 
 
-_SUPPLY = "_hf_sparse_supply"
+@dataclasses.dataclass(frozen=True)
+class Oversight:
+    """What a quantizer adds to the reading of a model's weights."""
+
+    dtypes: Mapping[str, torch.dtype]  # These tensors are cast so, whatever the model's dtype.
+    after_reading: Callable[[LoadStateDictInfo], None]  # It comes before any gap is filled.
+
+
+_SUPPLY, _OVERSIGHT = "_hf_sparse_supply", "_hf_sparse_oversight"
 
 
 def supply_tensors(model: PreTrainedModel, supply: Supply) -> None:
     """Comes before the model's weights are read. A quantizer has no public way to do this."""
-    _accept_supplies()
+    _wrap_reading()
     vars(model)[_SUPPLY] = supply
+
+
+def oversee_reading(model: PreTrainedModel, oversight: Oversight) -> None:
+    """Comes before the model's weights are read. A quantizer is never told which are missing."""
+    _wrap_reading()
+    vars(model)[_OVERSIGHT] = oversight
 
 
 def check_supplied(model: PreTrainedModel) -> None:
     """Comes after they are read."""
-    if _SUPPLY in vars(model):
+    if vars(model).keys() & {_SUPPLY, _OVERSIGHT}:
         raise _changed("loading through `_load_pretrained_model`")
 
 
 @functools.cache
-def _accept_supplies() -> None:
-    load = _private(PreTrainedModel, "_load_pretrained_model")
-    _check_parameters(load, ["model", "state_dict", "checkpoint_files", "load_config"])
+def _wrap_reading() -> None:
+    read = _private(PreTrainedModel, "_load_pretrained_model")
+    _check_parameters(read, ["model", "state_dict", "checkpoint_files", "load_config"])
 
-    @functools.wraps(load)
-    def load_supplied(*args: Any, **kwargs: Any) -> Any:
-        call = inspect.signature(load).bind(*args, **kwargs)
-        if (supply := vars(call.arguments["model"]).pop(_SUPPLY, None)) is None:
-            return load(*args, **kwargs)
-        config = call.arguments["load_config"]
-        # Offloading to disk points into the files, so it must not be told of a decoded tensor.
-        places = {"weight_map": {key: Path(file).name for key, file in supply.files.items()}}
-        call.arguments["load_config"] = dataclasses.replace(config, sharded_metadata=places)
-        call.arguments["state_dict"] = dict(supply.tensors)
-        # Only a quantizer that works on the fly is given one tensor at a time, to encode.
-        config.hf_quantizer.pre_quantized = False
-        try:
-            return load(*call.args, **call.kwargs)
-        finally:
-            config.hf_quantizer.pre_quantized = True
+    @functools.wraps(read)
+    def read_overseen(*args: Any, **kwargs: Any) -> Any:
+        call = inspect.signature(read).bind(*args, **kwargs)
+        own = vars(call.arguments["model"])
+        supply, oversight = own.pop(_SUPPLY, None), own.pop(_OVERSIGHT, None)
+        if oversight is not None:
+            config = call.arguments["load_config"]
+            exact = {f"^{re.escape(name)}$": dtype for name, dtype in oversight.dtypes.items()}
+            plan = exact | (config.dtype_plan or {})
+            call.arguments["load_config"] = dataclasses.replace(config, dtype_plan=plan)
+        result = _read_supplied(read, call, supply) if supply else read(*call.args, **call.kwargs)
+        if oversight is not None:
+            oversight.after_reading(result[0])
+        return result
 
-    PreTrainedModel._load_pretrained_model = staticmethod(load_supplied)  # type: ignore[method-assign]
+    PreTrainedModel._load_pretrained_model = staticmethod(read_overseen)  # type: ignore[method-assign]
+
+
+def _read_supplied(read: Callable[..., Any], call: inspect.BoundArguments, supply: Supply) -> Any:
+    config = call.arguments["load_config"]
+    # Offloading to disk points into the files, so it must not be told of a decoded tensor.
+    places = {"weight_map": {key: Path(file).name for key, file in supply.files.items()}}
+    call.arguments["load_config"] = dataclasses.replace(config, sharded_metadata=places)
+    call.arguments["state_dict"] = dict(supply.tensors)
+    # Only a quantizer that works on the fly is given one tensor at a time, to encode.
+    config.hf_quantizer.pre_quantized = False
+    try:
+        return read(*call.args, **call.kwargs)
+    finally:
+        config.hf_quantizer.pre_quantized = True
 
 
 def _check_parameters(function: Callable[..., Any], names: Iterable[str]) -> None:

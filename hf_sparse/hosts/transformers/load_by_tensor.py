@@ -49,8 +49,9 @@ def load_by_tensor(
             "Linear layer keeps its codes."
         )
 
-    if kwargs.get("dtype", kwargs.pop("torch_dtype", None)) in (None, "auto"):
-        kwargs["dtype"] = _saved_dtype(checkpoint)
+    old_spelling = kwargs.pop("torch_dtype", None)
+    dtype = kwargs.get("dtype") or old_spelling
+    kwargs["dtype"] = _saved_dtype(checkpoint) if dtype in (None, "auto") else dtype
     has_own_generation_config = kwargs.get("generation_config") is not None
     with LoadOptions(untied=tuple(untied)).applied():
         loaded: Any = type(outline.model).from_pretrained(

@@ -172,6 +172,9 @@ def make_room(model: PreTrainedModel, kept: Mapping[str, Found], matmul: str) ->
     for name, (entry, parts, _) in kept.items():
         specs = {part: lazy.spec for part, lazy in parts.items()}
         payloads = {p: torch.empty(s.shape, dtype=s.dtype, device="meta") for p, s in specs.items()}
-        dtype = internals.planned_dtype(model, name, slots[name].weight.dtype)
+        source = model.all_tied_weights_keys.get(
+            name, name
+        )  # A tied weight gets the other's dtype.
+        dtype = internals.planned_dtype(model, source, slots[name].weight.dtype)
         slots[name].compress(entry.holding(payloads), dtype, matmul)
     tie_payloads(model)

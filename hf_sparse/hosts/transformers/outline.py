@@ -37,6 +37,12 @@ def empty_model(
         return model_class.from_config(copy.deepcopy(config), trust_remote_code=trusted, **pinned)
 
 
+def may_be_missing(model: PreTrainedModel, name: str) -> bool:
+    """Whether the model computes this tensor if the files lack it."""
+    is_never_saved = name in internals.never_saved(model)
+    return is_never_saved or _matches_any(internals.expected_to_be_missing(model), name)
+
+
 class Outline:
     """Files may use names that Transformers has since changed, or fuse or split tensors."""
 
@@ -86,9 +92,7 @@ class Outline:
         return not self.saved_name(key) and not _matches_any(_ONCE_SAVED, key)
 
     def may_be_missing(self, name: str) -> bool:
-        """Whether the model computes this tensor if the files lack it."""
-        is_never_saved = name in internals.never_saved(self.model)
-        return is_never_saved or _matches_any(internals.expected_to_be_missing(self.model), name)
+        return may_be_missing(self.model, name)
 
     def shape_of(self, key: str) -> tuple[int, ...] | None:
         name = self.renamed(key)

@@ -9,9 +9,9 @@ import torch
 from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.quantizers import register_quantizer
+from transformers.utils.loading_report import LoadStateDictInfo
 
 from hf_sparse.checkpoint.location import Location, open_shards
-from hf_sparse.checkpoint.mismatches import check_shape
 from hf_sparse.checkpoint.payloads import Found, check_structures
 from hf_sparse.checkpoint.reader import open_dense
 from hf_sparse.errors import CheckpointError
@@ -20,6 +20,11 @@ from hf_sparse.hosts.transformers import internals
 from hf_sparse.hosts.transformers.compressed_model import equip
 from hf_sparse.hosts.transformers.config import SparseConfig
 from hf_sparse.hosts.transformers.config_checks import check_fit, check_loadable
+from hf_sparse.hosts.transformers.dense_rules import (
+    cast_as_planned,
+    set_misfits_aside,
+    unusual_dtypes,
+)
 from hf_sparse.hosts.transformers.devices import check_device_map
 from hf_sparse.hosts.transformers.key_mapping import (
     Conversions,
@@ -29,9 +34,11 @@ from hf_sparse.hosts.transformers.key_mapping import (
 )
 from hf_sparse.hosts.transformers.load_compressed import make_room, plan_arrivals
 from hf_sparse.hosts.transformers.load_dense import CompressWeights
+from hf_sparse.hosts.transformers.missing_weights import check_arrived
 from hf_sparse.hosts.transformers.nested_models import compressed_parts, contents_of
 from hf_sparse.hosts.transformers.old_layouts import upgrade_weights
 from hf_sparse.hosts.transformers.options import LoadOptions
+from hf_sparse.hosts.transformers.placement import budgets_with_room
 from hf_sparse.hosts.transformers.reencoding import supply_decoded
 from hf_sparse.hosts.transformers.save_hooks import SavingQuantizer
 from hf_sparse.hosts.transformers.tensor_parallel import (
@@ -62,6 +69,7 @@ class _Loading:
     files: list[str]
     expected: dict[str, Spec]
     options: LoadOptions
+    ignores_mismatched_sizes: bool
     op: CompressWeights | None = None
     reslicing: Reslicing | None = None
     kept: dict[str, Found] = dataclasses.field(default_factory=dict)
@@ -86,7 +94,13 @@ class SparseQuantizer(SavingQuantizer):
     def _process_model_before_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> None:
         config, files = self.quantization_config, kwargs.get("checkpoint_files") or []
         expected = {name: Spec(p.dtype, p.shape) for name, p in model.state_dict().items()}
-        self._loading = loading = _Loading(model, files, expected, LoadOptions.current())
+        is_lenient = bool(
+            internals.argument_of_caller("from_pretrained", "ignore_mismatched_sizes")
+        )
+        loading = _Loading(model, files, expected, LoadOptions.current(), is_lenient)
+        self._loading, after_reading = loading, functools.partial(self._after_reading, loading)
+        oversight = internals.Oversight(unusual_dtypes(model, expected), after_reading)
+        internals.oversee_reading(model, oversight)
         self._is_distributed = is_distributed(model)
         origin = origin_of(str(model.name_or_path), files)
         add_card_on_push(model, origin)
@@ -135,7 +149,7 @@ class SparseQuantizer(SavingQuantizer):
             contents.verify()
         check_structures(arrivals.kept)
         check_structures({key: arrivals.weights[key] for key in arrivals.decoded})
-        if not internals.argument_of_caller("from_pretrained", "ignore_mismatched_sizes"):
+        if not loading.ignores_mismatched_sizes:
             check_fit(model, contents, arrivals)
 
         if arrivals.decoded:
@@ -175,8 +189,7 @@ class SparseQuantizer(SavingQuantizer):
         }
         slots |= {n: target.slot for n, target in self._op.targets.items()} if self._op else {}
         room = decoding_nbytes((slot, self._loading.expected[n]) for n, slot in slots.items())
-        computing = [key for key in max_memory if key not in ("cpu", "disk")] or ["cpu"]
-        return {k: max(0, v - room) if k in computing else v for k, v in max_memory.items()}
+        return budgets_with_room(self._loading.model, self, max_memory, room)
 
     def param_needs_quantization(
         self, model: PreTrainedModel, param_name: str, **kwargs: Any
@@ -185,6 +198,14 @@ class SparseQuantizer(SavingQuantizer):
 
     def get_quantize_ops(self) -> CompressWeights | None:
         return self._op
+
+    def _after_reading(self, loading: _Loading, info: LoadStateDictInfo) -> None:
+        if loading.op is not None:
+            loading.op.finish()
+        set_misfits_aside(loading.model, loading.expected, info)
+        check_arrived(loading.model, info, loading.ignores_mismatched_sizes)
+        if self.pre_quantized:
+            cast_as_planned(loading.model, loading.expected, info)
 
     def _process_model_after_weight_loading(
         self, model: PreTrainedModel, **kwargs: Any
@@ -214,25 +235,12 @@ class SparseQuantizer(SavingQuantizer):
     def _finish_loading(self, loading: _Loading) -> None:
         model = loading.model
         internals.check_supplied(model)
-        if loading.op is not None:
-            loading.op.finish()
         if not self.pre_quantized:
             warn_if_all_dense(model)
         if loading.reslicing is not None:
             loading.reslicing.finish(model, self.quantization_config.matmul)
         upgrade_weights(model, loading.kept)
-        self._settle_dense_tensors(model, loading.expected)
         warn_if_not_fused(model)
-
-    def _settle_dense_tensors(self, model: PreTrainedModel, specs: dict[str, Spec]) -> None:
-        """With a quantizer, Transformers 5.17 checks no shapes and casts no renamed tensor."""
-        for name, tensor in model.state_dict(keep_vars=True).items():
-            if expected := specs.get(name):
-                check_shape(name, tensor.shape, torch.Size(expected.shape))
-                if self.pre_quantized and expected.dtype.is_floating_point:
-                    dtype = internals.planned_dtype(model, name, expected.dtype)
-                    if tensor.dtype != dtype:
-                        tensor.data = tensor.data.to(dtype)
 
     def adopt(self, model: PreTrainedModel, origin: Location | None) -> None:
         """Takes charge of a model that was compressed in place, as if it had loaded it."""
