@@ -48,6 +48,7 @@ USERS = {
     "numba": _WITH_KERNELS,
     "numpy": _WITH_KERNELS | {"onnx"},
     "onnx": {"onnx"},
+    "peft": {"hosts"},
     "regex": {"matching"},
     "safetensors": {"checkpoint"},
     "tqdm": {"cli", "convert", "model"},

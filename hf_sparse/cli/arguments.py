@@ -12,7 +12,7 @@ from hf_sparse.format_names import AUTO, FORMAT_NAMES
 _SOURCE_HELP = "a model's folder, or its name on the Hugging Face Hub"
 _FORMAT_HELP = f"{AUTO} (the default), {', '.join(FORMAT_NAMES)}"
 _METHOD_HELP = "from fastest to best: magnitude, wanda, sparsegpt or refine"
-_BASE_HELP = "the dense model, for a DFloat11 checkpoint that lacks its config"
+_BASE_HELP = "the model for an adapter, or for a DFloat11 checkpoint that lacks its config"
 _PROJECT_HELP = " or ".join(values.PROJECTS)
 _TEXT_HELP = "a text or JSON Lines file"
 _LENGTH_HELP = "tokens in a window; default: 512, or the model's most"

@@ -11,18 +11,19 @@ from hf_sparse.checkpoint.reader import exceeds_memory
 from hf_sparse.checkpoint.tensors import main_dtype
 from hf_sparse.convert.source import Source
 from hf_sparse.errors import REMEDY, CheckpointError
-from hf_sparse.hosts.transformers.load import load_checkpoint
+from hf_sparse.hosts.transformers.bare_errors import explained
+from hf_sparse.hosts.transformers.load import load_checkpoint, open_base
 
 
 def load_source(source: Source, **kwargs: Any) -> PreTrainedModel:
     """Raises if a weight is missing, where Transformers would make one up."""
-    model, info = load_checkpoint(
-        source.checkpoint,
-        trust_remote_code=source.is_trusted,
-        output_loading_info=True,
-        **source.place,
-        **kwargs,
-    )
+    kwargs |= {"trust_remote_code": source.is_trusted, **source.place}
+    with explained(source.name):
+        adapter = source.adapter
+        checkpoint = open_base(adapter, source.base, kwargs) if adapter else source.checkpoint
+        model, info = load_checkpoint(
+            checkpoint, adapter=adapter, output_loading_info=True, **kwargs
+        )
     if missing := sorted(info["missing_keys"]):
         raise CheckpointError(
             f"{source.name} lacks {len(missing)} of the model's tensors, first {missing[0]}. "
@@ -42,10 +43,19 @@ def load_dense(source: Source, dtype: torch.dtype | None) -> PreTrainedModel:
 
 
 def load_tokenizer(source: Source) -> PreTrainedTokenizerBase:
-    failure, own = None, source.location
-    top = [own.inside("")] if source.subfolder else []
-    for where in (own, *top, *([Location(source.base)] if source.base else [])):
-        config = source.checkpoint.config
+    return _find_tokenizer(source)[1]
+
+
+def tokenizer_place(source: Source) -> Location:
+    return _find_tokenizer(source)[0]
+
+
+def _find_tokenizer(source: Source) -> tuple[Location, PreTrainedTokenizerBase]:
+    places = [source.location, *([source.location.inside("")] if source.subfolder else [])]
+    if source.adapter or source.base:
+        places.append(source.whole_model.location if source.adapter else Location(str(source.base)))
+    failure, config = None, source.whole_model.checkpoint.config
+    for where in places:
         try:
             tokenizer = transformers.AutoTokenizer.from_pretrained(
                 where.folder, config=config, trust_remote_code=source.is_trusted, **where.hub
@@ -55,7 +65,7 @@ def load_tokenizer(source: Source) -> PreTrainedTokenizerBase:
             continue
         # Without its files, some tokenizer classes load anyway, knowing only special tokens.
         if len(tokenizer) > len(tokenizer.all_special_tokens):
-            return tokenizer
+            return where, tokenizer
     raise ValueError(
         f"{source.name} has no usable tokenizer. Copy the original model's into it."
     ) from failure

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from huggingface_hub.utils import HFValidationError, validate_repo_id
 
+from hf_sparse.checkpoint.adapter import Adapter
 from hf_sparse.checkpoint.location import CONFIG_NAME, Location
 from hf_sparse.checkpoint.manifest import OF_FILES
 from hf_sparse.checkpoint.names import LISTING_NAME, is_record
@@ -17,9 +18,17 @@ from hf_sparse.model.settings import CONFIG_KEY, ours_among
 if TYPE_CHECKING:
     from hf_sparse.hosts.transformers.pretrained import Checkpoint
 
+MERGE_FIRST = (
+    "Merge it first, with peft.PeftModel.from_pretrained(hf_sparse.load(BASE), ADAPTER)"
+    ".merge_and_unload().save_pretrained(MERGED), and give MERGED."
+)
+
 
 class Source:
-    """`base` is a model that gives the config, and any other file that this one lacks."""
+    """`base` is a model that gives the config, and any other file that this one lacks.
+
+    For a PEFT adapter, it is the model to adapt, in place of the one that the adapter names.
+    """
 
     def __init__(
         self,
@@ -57,8 +66,10 @@ class Source:
                 f"{name} is neither a folder nor a model on the Hub. Check its spelling, and for a "
                 f"private one run `hf auth login` or set HF_TOKEN.{told}"
             ) from error
-        if base and not self.foreign:
-            raise CheckpointError(f"{name} is no other project's checkpoint. Leave out --base.")
+        if base and not self.foreign and not self.adapter:
+            raise CheckpointError(
+                f"{name} is no other project's checkpoint, and no adapter. Leave out --base."
+            )
 
     def _read_config(self) -> dict[str, Any]:
         if not self.is_local:
@@ -74,6 +85,25 @@ class Source:
         if self.location.is_one_file:
             return any(map(is_record, open_tensors([self.name])))
         return self.location.file(LISTING_NAME) is not None
+
+    @functools.cached_property
+    def adapter(self) -> Adapter | None:
+        """The PEFT adapter that it is, if it is one and has no model beside it."""
+        return Adapter.alone_at(self.location)
+
+    @functools.cached_property
+    def whole_model(self) -> "Source":
+        """Itself, or the model that it adapts."""
+        if self.adapter is None:
+            return self
+        base = self.adapter.base(self.base)
+        return Source(base.name, self.is_trusted, revision=base.hub.get("revision"))
+
+    def refuse_adapter(self, remedy: str) -> None:
+        """This is for the work that would leave an adapter out, or find no model."""
+        if self.adapter is not None:
+            base = self.base or self.adapter.base_name or "a model that it does not name"
+            raise CheckpointError(f"{self.name} is a PEFT adapter for {base}. {remedy}")
 
     @property
     def is_model(self) -> bool:
@@ -99,6 +129,7 @@ class Source:
         """The same model as Transformers sees it. Only this imports that, which takes seconds."""
         from hf_sparse.hosts.transformers.pretrained import open_checkpoint
 
+        self.refuse_adapter(MERGE_FIRST)
         if self.config_error:
             raise self.config_error
         if self.location.is_one_file and not self.foreign:

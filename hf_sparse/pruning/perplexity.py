@@ -34,7 +34,8 @@ def perplexity(model: nn.Module, windows: Calibration) -> float:
         for sample in split_samples(windows):
             check_tokens(model, sample)
             tokens = sample["input_ids"].to(language_model.device)
-            logits = model(tokens, use_cache=False).logits[0, :-1].float()
+            # An adapter may put a learned prompt before the tokens.
+            logits = model(tokens, use_cache=False).logits[0, -tokens.shape[1] : -1].float()
             targets = tokens[0, 1:].to(logits.device)
             loss += torch.nn.functional.cross_entropy(logits, targets, reduction="sum").item()
             count += len(targets)

@@ -28,7 +28,8 @@ def bench(args: Namespace) -> None:
     if args.threads:
         torch.set_num_threads(args.threads)
     if args.source:
-        source_of(args).checkpoint  # noqa: B018 (A wrong name fails now, and not after the long part.)
+        # A wrong name fails now, and not after the long part.
+        source_of(args).whole_model.checkpoint  # noqa: B018
     for shape, format in itertools.product(args.shapes or (), formats):
         FORMATS[format].check_layout(Spec(torch.bfloat16, shape))
     output = Path(args.output)
@@ -79,15 +80,24 @@ def _layers(
 def _model(args: Namespace, formats: list[str], device: torch.device) -> list[Row]:
     trusted = args.trust_remote_code
     with tempfile.TemporaryDirectory() as folder:
-        source = folder
-        if not args.source:
-            random_model(layers=8).save_pretrained(folder)
-        elif (given := source_of(args)).checkpoint.is_compressed or given.place:
-            load_source(given, dequantize=True).save_pretrained(folder)
-        else:
-            source = args.source
+        source = _dense_model(args, folder)
         rows = generating(
             source, formats, device, args.tokens, args.runs, trust_remote_code=trusted
         )
         variants = 1 + sum(len(matmuls_of(format, device)) for format in formats)
         return list(tqdm(rows, total=variants, desc="Generating"))
+
+
+def _dense_model(args: Namespace, folder: str) -> str:
+    """The name of the dense model, with its adapter if it has one. It may be put in `folder`."""
+    if not args.source:
+        random_model(layers=8).save_pretrained(folder)
+        return folder
+    given = source_of(args)
+    whole, name = given.whole_model, given.whole_model.name
+    if whole.checkpoint.is_compressed or whole.place:
+        load_source(whole, dequantize=True).save_pretrained(name := folder)
+    if given.adapter is None:
+        return name
+    given.adapter.write(adapter := Path(folder, "adapter"), base=name)
+    return str(adapter)

@@ -2,7 +2,7 @@
 
 from argparse import Namespace
 
-from hf_sparse.cli.output import announce, files_in_words, warn_of_loss
+from hf_sparse.cli.output import announce, files_in_words, print_notes, warn_of_loss
 from hf_sparse.cli.places import destination_of, repository_of, source_of
 from hf_sparse.cli.recipes import recipe_for
 from hf_sparse.cli.values import torch_dtype
@@ -26,6 +26,14 @@ def compress(args: Namespace) -> None:
     result = convert.compress(
         source, destination_of(args), settings, recipe.embeddings, dtype, args.verify
     )
+    if source.adapter:
+        base = source.adapter.base_name or "the model"
+        note = (
+            f"{args.source} is a PEFT adapter, so only its own files are compressed. PEFT needs "
+            "them decompressed, and hf_sparse.load does not. For a smaller model, compress "
+            f"{base}: the adapter fits the result."
+        )
+        print_notes([note])
     if_exact = f"Decompressing gives back {files_in_words(result.files)} byte for byte."
     announce(args, result, if_exact, repo_id)
     if recipe.sparsity:

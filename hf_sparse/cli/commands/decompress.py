@@ -8,5 +8,10 @@ from hf_sparse.convert import decompress as convert
 
 
 def decompress(args: Namespace) -> None:
-    result = convert.decompress(source_of(args), destination_of(args))
+    source = source_of(args)
+    if source.adapter and not source.adapter.is_compressed:
+        source.refuse_adapter(
+            "It is not compressed. Give that model, and the adapter fits the result."
+        )
+    result = convert.decompress(source, destination_of(args))
     announce(args, result, f"That is {files_in_words(result.files)}, byte for byte.")

@@ -44,5 +44,5 @@ def evaluate(args: Namespace) -> None:
 
 
 def _windows(source: Source, args: Namespace) -> torch.Tensor:
-    length = window_length(source.checkpoint.config, args.length)
+    length = window_length(source.whole_model.checkpoint.config, args.length)
     return read_windows(args.text, load_tokenizer(source), length, args.samples)

@@ -12,7 +12,7 @@ from hf_sparse.cli.recipes import Recipe, recipe_for
 from hf_sparse.cli.values import torch_dtype
 from hf_sparse.convert import prune as convert
 from hf_sparse.convert.loading import load_tokenizer
-from hf_sparse.convert.source import Source
+from hf_sparse.convert.source import MERGE_FIRST, Source
 from hf_sparse.errors import warn
 from hf_sparse.model.settings import Settings
 from hf_sparse.pruning.methods import MAGNITUDE, METHODS
@@ -29,6 +29,7 @@ def prune(args: Namespace) -> None:
         )
     settings = Settings(recipe.format, recipe.targets, recipe.ignore, recipe.overrides)
     source, dtype = source_of(args), torch_dtype(recipe.dtype)
+    source.refuse_adapter(MERGE_FIRST)
     how = convert.Pruning(
         recipe.method, recipe.sparsity, _calibration(args, recipe, source), device
     )

@@ -9,8 +9,11 @@ from typing import Any
 
 from transformers.utils import import_utils
 
+from hf_sparse.cli.served_adapter import follow_the_parent, serve_over_its_base
 from hf_sparse.convert.source import Source
 from hf_sparse.errors import CheckpointError, warn
+
+follow_the_parent()
 
 
 def serve(args: Namespace) -> int:
@@ -47,12 +50,15 @@ def _transformers_command() -> Any:
 
 def _check_model(model: str, trust_remote_code: bool) -> None:
     name, _, revision = (model, "", "") if Path(model).exists() else model.partition("@")
-    checkpoint = Source(name, trust_remote_code, revision=revision).checkpoint
+    source = Source(name, trust_remote_code, revision=revision)
+    name, checkpoint = source.whole_model.name, source.whole_model.checkpoint
     if checkpoint.foreign:  # The server calls from_pretrained, which may make its weights up.
         raise CheckpointError(
             f"{name} is in another project's format. Convert it with `hf-sparse compress {name} "
             "DST`, and serve DST."
         )
+    if source.adapter:
+        serve_over_its_base(source)
     if not checkpoint.is_compressed:
         warn(f"{name} is not compressed, and is served as it is. See `hf-sparse compress`.")
 

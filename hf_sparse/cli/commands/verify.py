@@ -13,6 +13,11 @@ from hf_sparse.errors import REMEDY, CheckpointError
 
 def verify(args: Namespace) -> None:
     source = source_of(args)
+    if source.adapter and not source.adapter.is_compressed:
+        source = source.whole_model
+        print_notes(
+            [f"{args.source} is a PEFT adapter, and has no checksums. This checks {source.name}."]
+        )
     against = Source(args.against, args.trust_remote_code) if args.against else None
     verdict = convert.verify(source, against, torch_dtype(args.dtype))
     print_notes(verdict.notes)

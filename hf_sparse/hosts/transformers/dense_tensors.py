@@ -1,5 +1,6 @@
 """The tensors of a checkpoint that needs a model's class to be read, as the dense model's."""
 
+from hf_sparse.checkpoint.adapter import ADAPTER_WEIGHTS_NAMES
 from hf_sparse.checkpoint.contents import Contents
 from hf_sparse.checkpoint.location import Location
 from hf_sparse.checkpoint.names import is_bookkeeping
@@ -35,7 +36,8 @@ def from_saved_model(contents: Contents, outline: Outline) -> Tensors:
 def from_other_project(foreign: Foreign, location: Location, outline: Outline) -> Tensors:
     if isinstance(foreign, DFloat11):
         present = location.file_names()
-        if not (names := [name for name in present if name.endswith(SUFFIX)]):
+        own = (name for name in present if name not in ADAPTER_WEIGHTS_NAMES)
+        if not (names := [name for name in own if name.endswith(SUFFIX)]):
             refuse_pickles(location, present)
         stored = open_tensors(location.existing(names))  # No index lists them.
         tensors = dfloat11.dense_tensors(stored, foreign.settings, outline.shape_of)

@@ -8,11 +8,16 @@ from typing import Any
 
 from transformers import PreTrainedConfig
 
+from hf_sparse.checkpoint.adapter import Adapter
+from hf_sparse.checkpoint.location import HUB_ARGUMENTS
 from hf_sparse.errors import CheckpointError
+from hf_sparse.hosts.transformers.adapters import attach, class_for, labels_of, require_peft
+from hf_sparse.hosts.transformers.bare_errors import explained
 from hf_sparse.hosts.transformers.config import SparseConfig, saved_settings
 from hf_sparse.hosts.transformers.load_by_tensor import has_compressed_ends, load_by_tensor
 from hf_sparse.hosts.transformers.options import LoadOptions
-from hf_sparse.hosts.transformers.pretrained import Checkpoint, open_checkpoint
+from hf_sparse.hosts.transformers.pretrained import Checkpoint, location_of, open_checkpoint
+from hf_sparse.hosts.transformers.save_pretrained import save_safely
 from hf_sparse.interop.recognition import is_foreign_part
 from hf_sparse.nn.functional import EXACT, FUSED, check_matmul
 
@@ -26,10 +31,11 @@ def load(
     verify: bool = True,
     **kwargs: Any,
 ) -> Any:
-    """Loads a dense, native, compressed-tensors or DFloat11 checkpoint.
+    """Loads a dense, native, compressed-tensors or DFloat11 checkpoint, or a PEFT adapter.
 
     Other arguments go to `from_pretrained`. A dense checkpoint stays dense unless
     `quantization_config` or `matmul="fused"` is given. A foreign one is held in our formats.
+    For an adapter they apply to its base, but for `revision` and `subfolder`.
 
     Args:
         auto_class: The class that loads it. By default, the class that saved it.
@@ -37,19 +43,41 @@ def load(
         dequantize: Return a plain dense model.
         verify: Check our own checkpoints' checksums. Their structure is checked either way.
     """
-    checkpoint = open_checkpoint(os.fspath(name_or_folder), kwargs, auto_class)
-    if settings := [key for key in kwargs if key in inspect.signature(SparseConfig).parameters]:
-        raise TypeError(
-            f"Pass {settings[0]} as quantization_config=SparseConfig({settings[0]}=...)."
-        )
-    return load_checkpoint(
-        checkpoint, matmul=matmul, dequantize=dequantize, verify=verify, by_tensor=False, **kwargs
-    )
+    name = os.fspath(name_or_folder)
+    with explained(name):
+        if adapter := Adapter.alone_at(location_of(name, kwargs)):
+            checkpoint = open_base(adapter, None, kwargs, auto_class)
+        else:
+            checkpoint = open_checkpoint(name, kwargs, auto_class)
+        if settings := [key for key in kwargs if key in inspect.signature(SparseConfig).parameters]:
+            raise TypeError(
+                f"Pass {settings[0]} as quantization_config=SparseConfig({settings[0]}=...)."
+            )
+        kwargs |= {"matmul": matmul, "dequantize": dequantize, "verify": verify}
+        return load_checkpoint(checkpoint, adapter=adapter, by_tensor=False, **kwargs)
+
+
+def open_base(
+    adapter: Adapter, name: str | None, kwargs: dict[str, Any], auto_class: Any = None
+) -> Checkpoint:
+    """Opens its model, or the one called `name`, and makes `kwargs` the arguments to load that."""
+    require_peft(adapter)
+    base = adapter.base(name)
+    for key in HUB_ARGUMENTS:
+        kwargs.pop(key, None)
+    kwargs |= base.hub
+    checkpoint = open_checkpoint(base.name, kwargs, auto_class)
+    checkpoint.auto_class = auto_class or class_for(adapter, checkpoint)
+    if (labels := labels_of(adapter)) and labels != checkpoint.config.num_labels:
+        checkpoint.config.num_labels = labels
+        kwargs["ignore_mismatched_sizes"] = True  # The adapter's classifier replaces the base's.
+    return checkpoint
 
 
 def load_checkpoint(
     checkpoint: Checkpoint,
     *,
+    adapter: Adapter | None = None,
     matmul: str | None = None,
     dequantize: bool = False,
     verify: bool = True,
@@ -74,6 +102,9 @@ def load_checkpoint(
         asked.matmul = matmul
 
     wants_info = kwargs.pop("output_loading_info", False)
+    if checkpoint.foreign:  # For any other, `from_pretrained` finds an adapter beside the model.
+        adapter = adapter or Adapter.at(checkpoint.location)
+    adapter_name = kwargs.pop("adapter_name", "default") if adapter else ""
     if checkpoint.foreign or by_tensor:
         if not isinstance(asked, SparseConfig | None):
             raise TypeError("A foreign checkpoint takes only a SparseConfig. Decompress it first.")
@@ -91,6 +122,12 @@ def load_checkpoint(
         )
     if dequantize and getattr(model, "hf_quantizer", None) is not None:
         model.dequantize()
+    if dequantize:  # Another project's checkpoint has met no quantizer.
+        save_safely(model)
+    if adapter:
+        model, held = attach(model, adapter, adapter_name), tuple(adapter.tensors)
+        missing = info["missing_keys"]
+        info["missing_keys"] = {k for k in missing if not any(h.endswith(f".{k}") for h in held)}
     return (model, info) if wants_info else model
 
 

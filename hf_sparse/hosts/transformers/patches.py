@@ -32,3 +32,17 @@ def wrap_method(owner: type, name: str, wrapper: Callable[..., Any]) -> None:
         return wrapper(own or inherited, self, *args, **kwargs)
 
     setattr(owner, name, wrapped)
+
+
+@functools.cache
+def wrap_class_method(owner: type, name: str, wrapper: Callable[..., Any]) -> None:
+    """Has `cls.name(...)` call `wrapper(function, cls, ...)`. A repeat changes nothing."""
+    if not isinstance(own := vars(owner).get(name), classmethod):
+        raise missing_name_error(owner, name)
+    function = own.__func__
+
+    @functools.wraps(function)
+    def wrapped(cls: type, *args: Any, **kwargs: Any) -> Any:
+        return wrapper(function, cls, *args, **kwargs)
+
+    setattr(owner, name, classmethod(wrapped))

@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import functools
-import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,6 @@ import transformers
 from transformers import GenerationConfig, PreTrainedConfig
 from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME
 
-from hf_sparse import limits
 from hf_sparse.checkpoint.contents import Contents
 from hf_sparse.checkpoint.location import HUB_ARGUMENTS, Location, open_shards
 from hf_sparse.checkpoint.reader import open_dense
@@ -19,12 +18,12 @@ from hf_sparse.checkpoint.tensors import Tensors
 from hf_sparse.errors import CheckpointError
 from hf_sparse.hosts.transformers.config import SparseConfig, saved_settings
 from hf_sparse.hosts.transformers.config_checks import check_loadable
+from hf_sparse.hosts.transformers.config_limits import check_counts
 from hf_sparse.hosts.transformers.dense_tensors import from_other_project, from_saved_model
 from hf_sparse.hosts.transformers.nested_models import compressed_parts, contents_of
 from hf_sparse.hosts.transformers.outline import Outline, empty_model
 from hf_sparse.interop.recognition import FOREIGN_KEYS, Foreign, recognise
 
-_LAYER_COUNT = re.compile(r"(n|num|encoder|decoder)_(\w+_)?(layer|block)s?|depth")
 _FOR_REMOTE_CODE = ("code_revision", "trust_remote_code")
 _NOT_FOR_THE_CONFIG = ("quantization_config", "dtype", "torch_dtype", "attn_implementation")
 
@@ -109,9 +108,13 @@ class Checkpoint:
         return open_dense(self.location.weight_files(pickles=True))
 
 
+def location_of(name: str, kwargs: Mapping[str, Any]) -> Location:
+    return Location(name, {key: kwargs[key] for key in HUB_ARGUMENTS if key in kwargs})
+
+
 def open_checkpoint(name: str, kwargs: dict[str, Any], auto_class: Any = None) -> Checkpoint:
     """Takes `config`, and arguments that change it such as `num_labels`, out of `kwargs`."""
-    location = Location(name, {key: kwargs[key] for key in HUB_ARGUMENTS if key in kwargs})
+    location = location_of(name, kwargs)
     own, given = location.read_json(CONFIG_NAME) or {}, kwargs.pop("config", None)
     if given is None and "model_type" not in own and recognise(location, own):
         raise CheckpointError(
@@ -122,7 +125,8 @@ def open_checkpoint(name: str, kwargs: dict[str, Any], auto_class: Any = None) -
         raise CheckpointError(
             f"{name} has no config.json in the subfolder {subfolder!r}. Check it and the revision."
         )
-    limits.check_limit(f"Layers in the config.json of {name}", _most_layers(own), limits.LAYERS)
+    check_counts(own, f"the config.json of {name}")
+    check_counts(kwargs, "the arguments")
     if isinstance(saved := own.get("quantization_config"), dict) and "manifest" in saved:
         SparseConfig.from_dict(saved)  # Some damage would trip Transformers first.
     config = _config(location, given, kwargs)
@@ -139,18 +143,6 @@ def _forget_foreign_settings(config: PreTrainedConfig) -> None:
     for part in (config, config.get_text_config()):
         for key in FOREIGN_KEYS:
             vars(part).pop(key, None)
-
-
-def _most_layers(config: dict[str, Any]) -> int:
-    """Counts in the JSON, since building a config already takes time for each layer."""
-    most, parts = 0, [config]
-    while parts:
-        for key, value in parts.pop().items():
-            if isinstance(value, dict) and key != "quantization_config":
-                parts.append(value)
-            elif isinstance(value, int) and _LAYER_COUNT.fullmatch(key):
-                most = max(most, value)
-    return most
 
 
 def _config(location: Location, given: Any, kwargs: dict[str, Any]) -> PreTrainedConfig:

@@ -1,0 +1,49 @@
+"""Refuses the counts for which Transformers would spend minutes, or all memory, on a config."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from hf_sparse import limits
+from hf_sparse.errors import CheckpointError
+
+
+class _Count(NamedTuple):
+    what: str
+    keys: re.Pattern[str]
+    most: int
+
+
+_COUNTS = (
+    _Count(
+        "Layers",
+        re.compile(r"(n|num|stage_num|encoder|decoder)_(\w+_)?(layer|block)s?|depths?"),
+        limits.LAYERS,
+    ),
+    # The largest published classifiers have some three million.
+    _Count("Labels", re.compile(r"num_(labels|classes)"), 5_000_000),
+)
+
+
+def check_counts(settings: Mapping[str, Any], where: str) -> None:
+    """`settings` are a config's JSON, or the arguments that change it."""
+    for key, number in _numbers_in(settings):
+        for count in _COUNTS:
+            if number > count.most and count.keys.fullmatch(key):
+                raise CheckpointError(
+                    f"{count.what} in {where}: {key} is {number:,}, where hf_sparse takes at most "
+                    f"{count.most:,}. No real model has so many, so correct it or get the "
+                    "checkpoint again."
+                )
+
+
+def _numbers_in(settings: Mapping[str, Any]) -> Iterator[tuple[str, int]]:
+    parts: list[tuple[Any, Any]] = list(settings.items())
+    while parts:
+        key, value = parts.pop()
+        if isinstance(value, dict) and key not in ("quantization_config", "label2id", "vocab"):
+            parts += value.items()
+        elif isinstance(value, list | tuple):
+            parts += [(key, item) for item in value]
+        elif isinstance(value, int) and isinstance(key, str):
+            yield key, value

@@ -1,0 +1,95 @@
+"""What hf_sparse must do in `from_pretrained` before Transformers would start a quantizer.
+
+A call that names no `SparseConfig`, for a model that is not ours, goes through unchanged.
+"""
+
+import contextlib
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from hf_sparse.checkpoint.adapter import Adapter
+from hf_sparse.checkpoint.location import CONFIG_NAME, Location
+from hf_sparse.errors import CheckpointError
+from hf_sparse.hosts.transformers import internals
+from hf_sparse.hosts.transformers.adapters import load_whole_adapter
+from hf_sparse.hosts.transformers.bare_errors import explained
+from hf_sparse.hosts.transformers.config import SparseConfig
+from hf_sparse.hosts.transformers.config_limits import check_counts
+from hf_sparse.hosts.transformers.load import load_checkpoint
+from hf_sparse.hosts.transformers.patches import wrap_class_method, wrap_method
+from hf_sparse.hosts.transformers.pretrained import location_of, open_checkpoint
+from hf_sparse.interop.recognition import FOREIGN_KEYS, recognise
+from hf_sparse.model.settings import CONFIG_KEY, ours_among
+
+
+def _from_pretrained(
+    load: Callable[..., Any],
+    cls: type[PreTrainedModel],
+    pretrained_model_name_or_path: str | os.PathLike[str] | None,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """Transformers would refuse another project's checkpoint, or give it random weights."""
+    name, asked = pretrained_model_name_or_path, ours_among(kwargs.get(CONFIG_KEY))
+    location = None if name is None else location_of(os.fspath(name), kwargs)
+
+    def is_ours() -> bool:
+        return bool(
+            asked or (location and ours_among(_config_of(location, kwargs).get(CONFIG_KEY)))
+        )
+
+    with explained(name or "the model", is_ours):
+        if asked and location and not args and _is_foreign(location, kwargs):
+            return _load_foreign(cls, location, kwargs)
+        return load(cls, name, *args, **kwargs)
+
+
+def _config_of(location: Location, kwargs: dict[str, Any]) -> dict[str, Any]:
+    if isinstance(given := kwargs.get("config"), PreTrainedConfig):
+        return given.to_dict()
+    with contextlib.suppress(OSError):  # Transformers reports that, in its own words.
+        return location.read_json(CONFIG_NAME) or {}
+    return {}
+
+
+def _is_foreign(location: Location, kwargs: dict[str, Any]) -> bool:
+    config = _config_of(location, kwargs)
+    if Path(location.name).is_dir():
+        own = location.read_json(CONFIG_NAME) or {}
+        return recognise(location, own, config) is not None
+    # A dense model on the Hub is not worth another request.
+    parts = (config, config.get("text_config") or {})
+    is_marked = any(key in part for part in parts for key in FOREIGN_KEYS)
+    return is_marked and recognise(location, config) is not None
+
+
+def _load_foreign(cls: type[PreTrainedModel], location: Location, kwargs: dict[str, Any]) -> Any:
+    if isinstance(kwargs[CONFIG_KEY], dict):
+        kwargs[CONFIG_KEY] = SparseConfig.from_dict(kwargs[CONFIG_KEY])
+    named = internals.adapter_named_in(kwargs.pop("adapter_kwargs", None) or {})
+    adapter = None if named is None else Adapter.at(location_of(*named))
+    checkpoint = open_checkpoint(location.name, kwargs, cls)
+    return load_checkpoint(checkpoint, adapter=adapter, **kwargs)
+
+
+def _from_dict(
+    build: Callable[..., Any], cls: type[PreTrainedConfig], config_dict: Any, **kwargs: Any
+) -> Any:
+    """An Auto class builds the config before it calls the model's own `from_pretrained`."""
+    try:
+        check_counts(kwargs, "the arguments")
+        check_counts(config_dict, CONFIG_NAME)
+    except CheckpointError:
+        given = [config_dict.get(CONFIG_KEY), *internals.quantization_configs_of_callers()]
+        if any(map(ours_among, given)):
+            raise
+    return build(cls, config_dict, **kwargs)
+
+
+wrap_class_method(PreTrainedModel, "from_pretrained", _from_pretrained)
+wrap_class_method(PreTrainedConfig, "from_dict", _from_dict)
+wrap_method(PreTrainedModel, "load_adapter", load_whole_adapter)
