@@ -19,6 +19,7 @@ _WITH_NEGATIVE_ZERO = (
 )
 
 _CHUNK_ELEMENTS = 1 << 22
+_LEAST_ROW = 32  # A narrower row still costs as much, in indices and in padding.
 
 
 class Spec(NamedTuple):
@@ -82,10 +83,18 @@ def matrix_shape(shape: Sequence[int]) -> tuple[int, int]:
 def row_chunks(matrix: torch.Tensor) -> Iterator[slice]:
     """Runs of rows, short enough that temporaries for one stay small."""
     rows, cols = matrix.shape
-    step = max(1, _CHUNK_ELEMENTS // max(1, cols))
+    step = max(1, _CHUNK_ELEMENTS // max(_LEAST_ROW, cols))
     return (slice(row, row + step) for row in range(0, rows, step))
 
 
+def chunk_length(multiple: int) -> int:
+    """How many elements to take at once, where even one row may be too many."""
+    return round_up(_CHUNK_ELEMENTS, multiple)
+
+
+def flat_chunks(tensor: torch.Tensor, multiple: int = 1) -> Sequence[torch.Tensor]:
+    return tensor.reshape(-1).split(chunk_length(multiple))
+
+
 def count_nonzero(tensor: torch.Tensor) -> int:
-    matrix = tensor.reshape(matrix_shape(tensor.shape))
-    return int(sum(is_nonzero(matrix[rows]).count_nonzero() for rows in row_chunks(matrix)))
+    return int(sum(is_nonzero(chunk).count_nonzero() for chunk in flat_chunks(tensor)))

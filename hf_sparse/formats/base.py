@@ -52,7 +52,7 @@ class Format(Layout):
         return self.least_nbytes(matrix, nonzeros) + spare
 
     def is_worth_trying(self, matrix: Spec, nonzeros: int) -> bool:
-        """False where another format is sure to be smaller, but the bound is too loose to tell."""
+        """False where dense or another format is sure to be smaller, but the bound cannot tell."""
         return True
 
     def has_gpu_product(self, cols: int) -> bool:
@@ -254,6 +254,9 @@ class ExponentFormat(Format):
 
     dtypes = fused_dtypes = (torch.bfloat16,)
     keeps_negative_zero = True
+
+    def is_worth_trying(self, matrix: Spec, nonzeros: int) -> bool:
+        return exponents.raw_spec(*matrix.shape).nbytes < matrix.nbytes  # Rows are padded.
 
     def find_section_fault(self, plan: Plan, sections: Sections) -> str | None:
         weights = math.prod(plan.matrix.shape)

@@ -16,7 +16,7 @@ from hf_sparse.bits.views import Spec, as_bits, is_nonzero
 from hf_sparse.formats.base import Format
 from hf_sparse.kernels.plans import Sections
 from hf_sparse.kernels.reference import pack_fields
-from hf_sparse.kernels.segments import build_index, count_ones_by_segment, starts_of
+from hf_sparse.kernels.segments import build_index, count_ones_by_segment
 
 
 def encode_in_torch(format: Format, matrix: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -35,7 +35,7 @@ def _sections(format: Any, matrix: torch.Tensor) -> Sections:
     if format.name == "bitmask":
         flags = is_nonzero(matrix)
         mask = pack_fields(pad(flags, (0, -flags.shape[1] % 8)), 1).view(len(flags), -1)
-        offsets, bases = build_index(starts_of(count_ones_by_segment(mask)), layout.PER_TILE)
+        offsets, bases = build_index(count_ones_by_segment(mask), layout.PER_TILE)
         values = pad(as_bits(matrix)[flags], (0, layout.PADDING))
         return {"mask": mask, "offsets": offsets, "bases": bases, "values": values}
     return load_kernels(format.package, "reference").encode(matrix)

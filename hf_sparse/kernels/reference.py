@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch.nn.functional import pad
 
-from hf_sparse.bits.views import ceil_div
+from hf_sparse.bits.views import ceil_div, flat_chunks
 from hf_sparse.kernels.exponents import CHUNK, CLASSES, END, GROUP, SWAPPED_BITS
 from hf_sparse.kernels.plans import Sections
 
@@ -12,15 +12,27 @@ from hf_sparse.kernels.plans import Sections
 def pack_fields(fields: torch.Tensor, bits: int) -> torch.Tensor:
     """Bytes that hold the low `bits` of each field, first field lowest, and then zeros."""
     places = torch.arange(8, dtype=torch.uint8, device=fields.device)
-    flags = (fields.to(torch.uint8).reshape(-1, 1) >> places[:bits] & 1).flatten()
-    return (pad(flags, (0, -len(flags) % 8)).view(-1, 8) << places).sum(1, dtype=torch.uint8)
+    packed = []
+    for chunk in flat_chunks(fields, 8):
+        flags = (chunk.to(torch.uint8)[:, None] >> places[:bits] & 1).flatten()
+        eights = pad(flags, (0, -len(flags) % 8)).view(-1, 8)
+        packed.append((eights << places).sum(1, dtype=torch.uint8))
+    return torch.cat(packed)
 
 
 def unpack_fields(packed: torch.Tensor, bits: int) -> torch.Tensor:
     """All the fields of so many bits in a contiguous tensor, as uint8."""
     places = torch.arange(8, dtype=torch.uint8, device=packed.device)
-    flags = packed.view(-1).view(torch.uint8)[:, None] >> places & 1
-    return (flags.view(-1, bits) << places[:bits]).sum(1, dtype=torch.uint8)
+    fields = []
+    for chunk in flat_chunks(packed.view(-1).view(torch.uint8), bits):
+        flags = (chunk[:, None] >> places & 1).view(-1, bits)
+        fields.append((flags << places[:bits]).sum(1, dtype=torch.uint8))
+    return torch.cat(fields)
+
+
+def look_up(table: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
+    """`table[index]` for bytes. A narrow matrix's padding would be too much to widen at once."""
+    return torch.cat([table[chunk.long()] for chunk in flat_chunks(index)]).view(index.shape)
 
 
 def count_classes(matrix: torch.Tensor) -> np.ndarray:
@@ -42,6 +54,7 @@ def take_apart(
     chunks = torch.arange(ceil_div(matrix.numel(), CHUNK) + 1, device=matrix.device)
     symbols, raw = _swap(bits * kept >> 8, bits * kept & 0xFF, raw_bits)
     raw = raw & (1 << raw_bits - 1) - 1 | raw >> 7 << raw_bits - 1
+    symbols, raw = symbols.to(torch.uint8), raw.to(torch.uint8)
     return pad(symbols, (0, extra), value=padding), {
         "raw": pack_fields(pad(raw, (0, extra)), raw_bits).view(torch.int32).view(len(matrix), -1),
         "escape_starts": torch.searchsorted(positions, chunks * CHUNK),
@@ -53,10 +66,11 @@ def put_together(
     symbols: torch.Tensor, sections: Sections, raw_bits: int, out: torch.Tensor
 ) -> None:
     """`symbols` are those of the padded rows."""
-    raw = unpack_fields(sections["raw"], raw_bits).int()
+    rows, cols = out.shape
+    raw = unpack_fields(sections["raw"], raw_bits).view(rows, -1)[:, :cols].int()
     raw = raw & (1 << raw_bits - 1) - 1 | raw >> raw_bits - 1 << 7
-    high, low = _swap(symbols.flatten().int(), raw, raw_bits)
-    bits = out.view(torch.int16).copy_((high << 8 | low).view(len(out), -1)[:, : out.shape[1]])
+    high, low = _swap(symbols.view(rows, -1)[:, :cols].int(), raw, raw_bits)
+    bits = out.view(torch.int16).copy_(high << 8 | low)
     escapes = sections["tail"][: int(sections["escape_starts"][-1])]
     bits.view(-1)[escapes >> 16] = escapes.to(torch.int16)
 

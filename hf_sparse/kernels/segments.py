@@ -8,6 +8,7 @@ row-major order, and a fixed number of consecutive ones make a tile:
 """
 
 import torch
+from torch.nn.functional import pad
 
 from hf_sparse.bits.views import ceil_div
 
@@ -29,11 +30,15 @@ def index_shapes(rows: int, cols: int, per_tile: int) -> tuple[tuple[int, int], 
     return (rows, per_row), (ceil_div(rows * per_row, per_tile),)
 
 
-def build_index(starts: torch.Tensor, per_tile: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """Offsets and bases for segments that start there."""
-    bases = starts.flatten()[::per_tile].clone(memory_format=torch.contiguous_format)
-    offsets = starts.flatten() - bases.repeat_interleave(per_tile)[: starts.numel()]
-    return offsets.to(torch.int16).view(starts.shape), bases
+def build_index(sizes: torch.Tensor, per_tile: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Offsets and bases for segments of these sizes.
+
+    A narrow matrix has a segment for each row, so only the tiles are counted in 64 bits.
+    """
+    tiles = pad(sizes.flatten(), (0, -sizes.numel() % per_tile)).view(-1, per_tile)
+    ends = tiles.cumsum(1, dtype=torch.int32)
+    offsets = (ends.to(torch.int16) - tiles).flatten()[: sizes.numel()]
+    return offsets.view(sizes.shape), starts_of(ends[:, -1])
 
 
 def starts_of(sizes: torch.Tensor) -> torch.Tensor:
@@ -48,9 +53,10 @@ def segment_starts(offsets: torch.Tensor, bases: torch.Tensor, per_tile: int) ->
 
 
 def count_ones_by_segment(mask: torch.Tensor) -> torch.Tensor:
-    """For rows of one bit a weight, packed into uint8."""
+    """For rows of one bit a weight, packed into uint8. The counts are int16."""
     counts = mask - (mask >> 1 & 0x55)
     counts = (counts & 0x33) + (counts >> 2 & 0x33)
     counts = counts + (counts >> 4) & 0x0F
-    padded = torch.nn.functional.pad(counts, (0, -mask.shape[1] % (SEGMENT // 8)))
-    return padded.view(len(mask), -1, SEGMENT // 8).sum(-1)
+    width = min(mask.shape[1], SEGMENT // 8) or 1  # A narrow row is not padded to a segment.
+    padded = pad(counts, (0, -mask.shape[1] % width))
+    return padded.view(len(mask), -1, width).sum(-1, dtype=torch.int16)

@@ -26,7 +26,7 @@ from hf_sparse.kernels.segments import (
     build_index,
     count_ones_by_segment,
     index_shapes,
-    starts_of,
+    segments_per_row,
 )
 
 
@@ -37,6 +37,11 @@ class Bitmask(SparseFormat):
 
     def least_nbytes(self, matrix: Spec, nonzeros: int) -> int:
         return nonzeros * matrix.dtype.itemsize + math.prod(matrix.shape) // 8
+
+    def is_worth_trying(self, matrix: Spec, nonzeros: int) -> bool:
+        rows, cols = matrix.shape
+        places = rows * (ceil_div(cols, 8) + 2 * segments_per_row(cols))
+        return places + nonzeros * matrix.dtype.itemsize < matrix.nbytes
 
     def section_specs(self, matrix: Spec, others: Shapes) -> dict[str, Spec]:
         rows, cols = matrix.shape
@@ -64,7 +69,7 @@ class Bitmask(SparseFormat):
 
     def expand(self, values: torch.Tensor, mask: torch.Tensor, out: torch.Tensor) -> None:
         """Decodes on the CPU from a mask, and exactly as many integers as it has bits set."""
-        offsets, bases = build_index(starts_of(count_ones_by_segment(mask)), PER_TILE)
+        offsets, bases = build_index(count_ones_by_segment(mask), PER_TILE)
         values = torch.cat([values, values.new_zeros(PADDING)])
         matrix = Spec(out.dtype, tuple(out.shape))
         payloads = self.pack(

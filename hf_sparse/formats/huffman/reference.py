@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 import torch
-from torch.nn.functional import pad
 
 from hf_sparse.formats.huffman import layout
 from hf_sparse.formats.huffman.code import ONWARD, build_code
@@ -13,6 +12,7 @@ from hf_sparse.kernels.exponents import GROUP
 from hf_sparse.kernels.plans import Plan, Sections
 from hf_sparse.kernels.reference import (
     count_classes,
+    look_up,
     pack_fields,
     put_together,
     take_apart,
@@ -24,16 +24,18 @@ def encode(matrix: torch.Tensor, raw_widths: tuple[int, ...] = (8,)) -> Sections
     code = build_code(count_classes(matrix), raw_widths)
     symbols, shared = take_apart(matrix, code.coded, code.raw_bits, int(code.symbols[0]))
     rank_of_symbol = symbols.new_zeros(256)
-    rank_of_symbol[code.symbols] = torch.arange(len(code.symbols), device=matrix.device)
+    rank_of_symbol[code.symbols.tolist()] = torch.arange(len(code.symbols)).to(symbols)
     symbols, last_fields = symbols.flatten(), torch.from_numpy(code.last_fields).to(matrix.device)
-    ranks = rank_of_symbol[symbols]
-    reached = torch.stack([ranks >= 3, ranks >= 6])
+    ranks = look_up(rank_of_symbol, symbols)
+    reached = [(ranks >= least).nonzero().flatten() for least in (3, 6)]
     tiers = (
         pack_fields(ranks.clamp(max=ONWARD).view(-1, GROUP)[:, FIRST_ORDER], 2),
         pack_fields((ranks[reached[0]] - 3).clamp(max=ONWARD), 2),
-        pack_fields(last_fields[symbols[reached[1]]], code.last_bits),
+        pack_fields(look_up(last_fields, symbols[reached[1]]), code.last_bits),
     )
-    return layout.assemble(code, shared, tiers, pad(reached.cumsum(1), (1, 0))[:, ::BLOCK])
+    blocks = torch.arange(0, len(ranks) + 1, BLOCK, device=matrix.device)
+    before = torch.stack([torch.searchsorted(places, blocks) for places in reached])
+    return layout.assemble(code, shared, tiers, before)
 
 
 def decode(plan: Plan, payloads: Sequence[torch.Tensor], out: torch.Tensor) -> None:
@@ -42,11 +44,11 @@ def decode(plan: Plan, payloads: Sequence[torch.Tensor], out: torch.Tensor) -> N
     second_start, last_start = sections["tier_bases"][:, 0].tolist()
 
     fields = unpack_fields(sections["first"], 2).view(-1, GROUP)
-    first = fields[:, [FIRST_ORDER.index(i) for i in range(GROUP)]].flatten().long()
-    second = unpack_fields(tail, 2)[second_start:][: int((first == ONWARD).sum())].long()
-    last = unpack_fields(tail, last_bits)[last_start:][: int((second == ONWARD).sum())]
+    first = fields[:, [FIRST_ORDER.index(i) for i in range(GROUP)]].flatten()
+    second = unpack_fields(tail, 2)[second_start:][: int((first == ONWARD).count_nonzero())]
+    last = unpack_fields(tail, last_bits)[last_start:][: int((second == ONWARD).count_nonzero())]
 
-    symbols = table[8:][last.long()] if last_bits == 4 else last
-    symbols = table[4:8][second].masked_scatter(second == ONWARD, symbols)
-    symbols = table[:4][first].masked_scatter(first == ONWARD, symbols)
+    symbols = look_up(table[8:], last) if last_bits == 4 else last
+    symbols = look_up(table[4:8], second).masked_scatter(second == ONWARD, symbols)
+    symbols = look_up(table[:4], first).masked_scatter(first == ONWARD, symbols)
     put_together(symbols, sections, layout.raw_bits_of(plan), out)
