@@ -8,10 +8,11 @@ from pathlib import Path
 import torch
 
 from hf_sparse.checkpoint.compressed_file import Encode, Written, open_file, write_compressed
+from hf_sparse.checkpoint.config_guard import guarded
 from hf_sparse.checkpoint.dense_file import DenseFile, Progress
 from hf_sparse.checkpoint.location import CONFIG_NAME
 from hf_sparse.checkpoint.manifest import OF_FILES, Dense, Manifest
-from hf_sparse.checkpoint.names import LISTING_NAME
+from hf_sparse.checkpoint.names import LISTING_NAME, NOTICE
 from hf_sparse.checkpoint.record import Context, Record
 from hf_sparse.checkpoint.tensors import main_dtype
 from hf_sparse.convert.choices import Choices
@@ -19,15 +20,17 @@ from hf_sparse.convert.compare import differences
 from hf_sparse.convert.destination import Destination, place_in, write_files
 from hf_sparse.convert.inspect import report_on_written
 from hf_sparse.convert.listing import KEPT_NAMES, File, Listing, content_of, sha256_of
-from hf_sparse.convert.original import Original
+from hf_sparse.convert.original import Original, card_among
 from hf_sparse.convert.plan import GroupPlan, Planner, config_text, quantized_by
 from hf_sparse.convert.progress import progress_bar
 from hf_sparse.convert.reading import read_to_compress
 from hf_sparse.convert.result import Result, result_of
 from hf_sparse.convert.source import Source
 from hf_sparse.errors import CheckpointError
-from hf_sparse.formats import FORMATS, Stored
-from hf_sparse.hub.origin import origin_at, public_name
+from hf_sparse.formats import FORMATS, Growth, Stored
+from hf_sparse.hub.card import build_card
+from hf_sparse.hub.origin import CARD_NAME, origin_at, public_name
+from hf_sparse.hub.section import summary_of_files, summary_of_model
 from hf_sparse.model.dense_reasons import why_no_gain
 from hf_sparse.model.settings import CONFIG_KEY, Settings
 
@@ -64,9 +67,12 @@ def write_planned(
     original, records = planner.original, dict[str, Record]()
     rewritten: dict[str, File] = {}
     manifests: dict[str, Manifest] = {}
+    guarded_folders = set()
+    growth = Growth()
     with progress_bar("Compressing", original.nbytes) as progress:
         for plan in plans:
-            folder, written = plan.group.folder, _write_group(plan, original, result, progress)
+            folder = plan.group.folder
+            written = _write_group(plan, original, result, progress, growth)
             records |= {folder + name: own.record for name, own in written.items()}
             keys = {name: own.keys for name, own in written.items()}
             if index := plan.group.index_for(keys, sum(own.nbytes for own in written.values())):
@@ -75,17 +81,27 @@ def write_planned(
                 listed = manifests.setdefault(folder, {})
                 for own in written.values() if plan.is_main else ():
                     listed |= own.record.manifest
+                if any(key.endswith(NOTICE) for own in keys.values() for key in own):
+                    guarded_folders.add(folder)
     planner.pruner.warn_of_unfit()
+    growth.warn()
     if verify:
         _check_written(original, result)
 
     for folder, manifest in manifests.items():
         saved = _saved_settings(source, settings, folder, manifest)
         config = (original.config_in(folder) or {}) | {CONFIG_KEY: saved}
-        rewritten[folder + CONFIG_NAME] = config_text(config)
+        rewritten[folder + CONFIG_NAME] = config_text(
+            guarded(config) if folder in guarded_folders else config
+        )
     if result.is_dir():
+        write_files(original.other_files | rewritten, result)
+        if not (result / CARD_NAME).is_dir():
+            saved = _saved_settings(source, settings, "", {})
+            rewritten[CARD_NAME] = _card(original, result, records, Settings.from_saved(saved))
+            write_files({CARD_NAME: rewritten[CARD_NAME]}, result)
         listing = _listing(original, records, rewritten)
-        write_files(original.other_files | rewritten | {LISTING_NAME: listing.text()}, result)
+        write_files({LISTING_NAME: listing.text()}, result)
         if verify:
             _check_copies(listing, result)
     changes = {name: record.changes for name, record in records.items() if record.changes}
@@ -95,7 +111,7 @@ def write_planned(
 
 
 def _write_group(
-    plan: GroupPlan, original: Original, result: Path, progress: Progress
+    plan: GroupPlan, original: Original, result: Path, progress: Progress, growth: Growth
 ) -> dict[str, Written]:
     group, texts, method = plan.group, {}, None
     if group.index is not None:
@@ -109,7 +125,8 @@ def _write_group(
         own = {} if shard else texts
         context = Context(shard, len(group.files), previous, own, plan.is_main, method)
         is_first = shard == 0 and (plan.is_main or len(original.groups) == 1)
-        path, encoders = place_in(result, group.folder + name), _encoders(file, plan.choices)
+        path = place_in(result, group.folder + name)
+        encoders = _encoders(file, plan.choices, growth)
         written[name] = write_compressed(
             file, path, encoders, context, "" if is_first else name, plan.unplaced, progress
         )
@@ -117,10 +134,12 @@ def _write_group(
     return written
 
 
-def _encoders(file: DenseFile, choices: Choices) -> dict[str, Encode | Dense]:
+def _encoders(file: DenseFile, choices: Choices, growth: Growth) -> dict[str, Encode | Dense]:
     chosen = ((key, lazy, choices[key]) for key, lazy in file.tensors.items() if key in choices)
     return {
-        key: choice if isinstance(choice, Dense) else functools.partial(choice.encode, key, lazy)
+        key: choice
+        if isinstance(choice, Dense)
+        else functools.partial(choice.encode, key, lazy, growth)
         for key, lazy, choice in chosen
     }
 
@@ -135,6 +154,16 @@ def _saved_settings(
     saved.prune = saved.prune or earlier.get("prune") or saved.prune
     saved.set_manifest(manifest, OF_FILES)
     return saved.to_dict()
+
+
+def _card(
+    original: Original, result: Path, records: dict[str, Record], settings: Settings
+) -> bytes:
+    if any(group.folder == "" and original.is_models(group) for group in original.groups):
+        summary = summary_of_model(result)
+    else:
+        summary = summary_of_files((str(result / name) for name in records), settings)
+    return build_card(summary, base_card=card_among(original.files)).encode()
 
 
 def _listing(original: Original, records: dict[str, Record], rewritten: dict[str, File]) -> Listing:

@@ -17,12 +17,17 @@ from hf_sparse.checkpoint.tensors import Tensors
 from hf_sparse.convert.cast import cast_tensors
 from hf_sparse.convert.destination import Destination, write_files
 from hf_sparse.convert.legacy_config import with_legacy_keys
+from hf_sparse.convert.original import card_among
 from hf_sparse.convert.source import Source
 from hf_sparse.convert.through_class import dense_config, dense_tensors, description_of
 from hf_sparse.hosts.transformers.outline import Outline
+from hf_sparse.hub.card import with_section
+from hf_sparse.hub.origin import CARD_NAME, origin_at, public_name
+from hf_sparse.hub.section import export_section
 from hf_sparse.interop.compressed_tensors import writing as compressed_tensors
 from hf_sparse.interop.dfloat11 import writing as dfloat11
 from hf_sparse.model.selection import linear_layers
+from hf_sparse.model.settings import Settings
 from hf_sparse.model.ties import tied_groups
 
 
@@ -48,8 +53,19 @@ def export(
         settings = write(tensors, outline, folder, size)
         nbytes = sum(file.stat().st_size for file in folder.glob(f"*{SUFFIX}"))
         files[CONFIG_NAME] = json.dumps(with_legacy_keys(config) | settings, indent=2).encode()
+        dense = sum(lazy.spec.nbytes for lazy in tensors.values())
+        section = export_section(project, _history_of(source), nbytes, dense, "auto_map" in config)
+        files[CARD_NAME] = with_section(section, card_among(files)).encode()
         write_files(files, folder)
-    return Exported(nbytes, sum(lazy.spec.nbytes for lazy in tensors.values()), settings)
+    return Exported(nbytes, dense, settings)
+
+
+def _history_of(source: Source) -> Settings:
+    """These settings say only where the weights came from, and whether we pruned them."""
+    earlier = source.settings or {}
+    history = Settings(prune=earlier.get("prune"))
+    history.base_model = earlier.get("base_model") or public_name(origin_at(source.location))
+    return history
 
 
 def _weights_of(kind: Any, tensors: Tensors, outline: Outline) -> list[str]:

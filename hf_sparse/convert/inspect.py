@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from hf_sparse.bits.views import dtype_name
+from hf_sparse.checkpoint.config_guard import WEIGHTS_KEY
 from hf_sparse.checkpoint.contents import Contents
-from hf_sparse.checkpoint.location import INDEX_NAME, PICKLE_NAMES, WEIGHTS_KEY, WEIGHTS_NAME
+from hf_sparse.checkpoint.location import INDEX_NAME, PICKLE_NAMES, WEIGHTS_NAME
 from hf_sparse.checkpoint.manifest import Dense
 from hf_sparse.checkpoint.reader import open_dense, open_tensors
 from hf_sparse.checkpoint.record import Record

@@ -9,12 +9,12 @@ from hf_sparse import limits
 from hf_sparse.checkpoint.names import LISTING_NAME
 from hf_sparse.checkpoint.record import decode_texts, encode_texts
 from hf_sparse.errors import REMEDY, CheckpointError
-from hf_sparse.hub.card import has_section
+from hf_sparse.hub.card import is_from_an_upload
 from hf_sparse.hub.origin import CARD_NAME
 
 VERSION = 1
 
-# An upload rewrites these two, so the listing keeps their original bytes.
+# The card gets a section and the Hub writes the other, so the listing keeps their original bytes.
 KEPT_NAMES = (CARD_NAME, ".gitattributes")
 
 # A file is either on disk or, if it is a config that is made anew, in memory.
@@ -78,9 +78,9 @@ class Listing:
         return {name: fault for name, fault in faults.items() if not self._is_usual(name, files)}
 
     def _is_usual(self, name: str, files: dict[str, Path]) -> bool:
-        """An upload adds a section to the card, and the Hub writes its own .gitattributes."""
+        """An upload rewrites the card, and the Hub writes its own .gitattributes."""
         if name == CARD_NAME:
-            return name in files and has_section(files[name].read_bytes())
+            return name in files and is_from_an_upload(files[name].read_bytes())
         return name in self.kept
 
 

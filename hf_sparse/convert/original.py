@@ -8,8 +8,9 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from hf_sparse.checkpoint.compressed_file import open_file
+from hf_sparse.checkpoint.config_guard import WEIGHTS_KEY, unguarded
 from hf_sparse.checkpoint.dense_file import DenseFile
-from hf_sparse.checkpoint.location import CONFIG_NAME, INDEX_NAME, WEIGHTS_KEY, WEIGHTS_NAME
+from hf_sparse.checkpoint.location import CONFIG_NAME, INDEX_NAME, WEIGHTS_NAME
 from hf_sparse.checkpoint.names import LISTING_NAME, is_bookkeeping
 from hf_sparse.checkpoint.record import Change, check_shards
 from hf_sparse.convert.groups import Group, find_groups, folder_of
@@ -17,7 +18,7 @@ from hf_sparse.convert.listing import File, Listing, content_of, listed_folders
 from hf_sparse.convert.source import names_a_model
 from hf_sparse.convert.tree import Tree
 from hf_sparse.errors import REMEDY, CheckpointError
-from hf_sparse.hub.card import has_section, without_section
+from hf_sparse.hub.card import has_section, is_from_an_upload, is_only_a_section, without_section
 from hf_sparse.hub.origin import CARD_NAME
 
 
@@ -96,7 +97,7 @@ def model_config(files: Mapping[str, File], folder: str) -> dict[str, Any] | Non
         config = json.loads(content_of(files[folder + CONFIG_NAME]))
     except (KeyError, ValueError, RecursionError):
         return None
-    return config if isinstance(config, dict) and names_a_model(config) else None
+    return unguarded(config) if isinstance(config, dict) and names_a_model(config) else None
 
 
 def original_of(tree: Tree, is_one_file: bool, keeps_compressed: bool) -> Original:
@@ -119,8 +120,8 @@ def original_of(tree: Tree, is_one_file: bool, keeps_compressed: bool) -> Origin
             _add_group(original, name, files, is_one_file)
     if listing:
         _follow(listing, original, paths)
-    elif any(file.record for file in original.weight_files.values()) and CARD_NAME in paths:
-        original.files[CARD_NAME] = plain_card(paths[CARD_NAME])
+    elif any(file.record for file in original.weight_files.values()):
+        drop_section(original.files)
     return original
 
 
@@ -165,16 +166,23 @@ def _follow(listing: Listing, original: Original, paths: dict[str, Path]) -> Non
             )
     original.faults = listing.faults(paths)
     original.files |= listing.kept
-    is_added = CARD_NAME in paths and CARD_NAME not in listing.files
-    if is_added and has_section(paths[CARD_NAME].read_bytes()):  # An upload wrote it.
-        del original.files[CARD_NAME]
+    if CARD_NAME in paths and CARD_NAME not in listing.files:  # The source had none.
+        if is_from_an_upload(paths[CARD_NAME].read_bytes()):
+            del original.files[CARD_NAME]
+        else:
+            drop_section(original.files)
 
 
-def plain_card(card: File) -> File:
-    """The card without the section that describes the compressed model."""
-    if not has_section(text := content_of(card)):
-        return card
-    return without_section(text.decode("utf-8-sig", "replace")).encode()
+def card_among(files: Mapping[str, File]) -> str:
+    return content_of(files.get(CARD_NAME, b"")).decode("utf-8-sig", "replace")
+
+
+def drop_section(files: dict[str, File]) -> None:
+    """Takes the section that describes the compressed model out of the card among `files`."""
+    if is_only_a_section(card := card_among(files)):
+        del files[CARD_NAME]
+    elif has_section(card.encode()):
+        files[CARD_NAME] = without_section(card).encode()
 
 
 def is_restored(name: str, original: Original) -> bool:

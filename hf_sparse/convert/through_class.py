@@ -12,8 +12,9 @@ import torch
 from transformers import PreTrainedConfig
 from transformers.utils import ADAPTER_CONFIG_NAME, GENERATION_CONFIG_NAME
 
+from hf_sparse.checkpoint.config_guard import WEIGHTS_KEY
 from hf_sparse.checkpoint.dense_file import FOR_PYTORCH
-from hf_sparse.checkpoint.location import CONFIG_NAME, PICKLE_NAMES, WEIGHTS_KEY, Location
+from hf_sparse.checkpoint.location import CONFIG_NAME, PICKLE_NAMES, Location
 from hf_sparse.checkpoint.reader import SUFFIX
 from hf_sparse.checkpoint.record import Change
 from hf_sparse.checkpoint.shards import DEFAULT_SHARD_SIZE, split
@@ -22,12 +23,11 @@ from hf_sparse.convert.companions import companions_of, left_behind
 from hf_sparse.convert.compare import differences
 from hf_sparse.convert.groups import Group, group_of
 from hf_sparse.convert.listing import File
-from hf_sparse.convert.original import Original, plain_card
+from hf_sparse.convert.original import Original, drop_section
 from hf_sparse.convert.source import Source
 from hf_sparse.errors import CheckpointError, warn
 from hf_sparse.hosts.transformers.config import saved_settings
 from hf_sparse.hosts.transformers.conversions import saved_tensors
-from hf_sparse.hub.origin import CARD_NAME
 from hf_sparse.interop.recognition import DFloat11
 from hf_sparse.model.settings import CONFIG_KEY
 from hf_sparse.model.ties import tied_groups
@@ -104,8 +104,7 @@ def description_of(source: Source) -> dict[str, File]:
         )
     warn_of_left_behind(source)
     files.pop(CONFIG_NAME, None)
-    if CARD_NAME in files:
-        files[CARD_NAME] = plain_card(files[CARD_NAME])
+    drop_section(files)
     if checkpoint.outline.model.can_generate() and GENERATION_CONFIG_NAME not in files:
         # Writing a config drops the generation settings that older models keep in it.
         files[GENERATION_CONFIG_NAME] = checkpoint.generation_config().to_json_string().encode()

@@ -20,6 +20,7 @@ from hf_sparse.hub.origin import (
     PREPROCESSOR_FILES,
     names_like,
 )
+from hf_sparse.hub.section import summary_of_model
 
 _MODEL_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 _TOKENIZER_CONFIG = "tokenizer_config.json"
@@ -36,7 +37,7 @@ def files_in(folder: Path) -> Files:
 def write_card(
     folder: Path, files: Files, repo_id: str, own: str, base: str, revision: str | None = None
 ) -> None:
-    card = build_card(folder, repo_id, revision, own, base)
+    card = build_card(summary_of_model(folder), own, base, repo_id, revision)
     files[CARD_NAME] = folder / CARD_NAME
     files[CARD_NAME].write_text(card, "utf-8")
 

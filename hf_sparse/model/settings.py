@@ -23,6 +23,9 @@ class Settings:
     """`hf_sparse.SparseConfig` documents the arguments."""
 
     manifest_version = OF_A_MODEL
+    # These are the saved manifests of the folder's weights that `manifest` does not describe, by
+    # variant. Dense weights have None.
+    variants: Mapping[str, Any] = {}
 
     def __init__(
         self,
@@ -59,6 +62,14 @@ class Settings:
 
     def set_manifest(self, manifest: Manifest | None, version: int = OF_A_MODEL) -> None:
         self.manifest, self.manifest_version = manifest, version
+        vars(self).pop("variants", None)
+
+    def of_variant(self, name: str) -> "Settings | None":
+        """The settings with the manifest of that variant's weights, or None if those are dense."""
+        if name not in self.variants:
+            return self
+        saved = self.variants[name]
+        return None if saved is None else self.from_saved(self.to_dict() | {"manifest": saved})
 
     def to_dict(self) -> dict[str, Any]:
         saved = {key: copy.deepcopy(getattr(self, key)) for key in _SAVED}
@@ -68,19 +79,22 @@ class Settings:
             saved["base_model"] = self.base_model
         if self.manifest is not None:
             saved["manifest"] = manifest_to_json(self.manifest, self.manifest_version)
+        if self.variants:
+            saved["variants"] = copy.deepcopy(self.variants)
         return saved
 
     @classmethod
     def from_saved(cls: type[AnySettings], saved: Mapping[str, Any]) -> AnySettings:
         """Undoes `to_dict`."""
         # A file cannot switch its own checksums off: only the caller of `load` can.
-        ignored = ("quant_method", "manifest", "base_model", "verify")
+        # DeepSeek V4's config copies its `expert_dtype` into any quantizer's settings.
+        ignored = ("quant_method", "manifest", "variants", "base_model", "verify", "expert_dtype")
         # The manifest comes first, so that a newer checkpoint is called that, whatever it sets.
         manifest = manifest_from_json(saved["manifest"]) if "manifest" in saved else None
         arguments = {key: value for key, value in saved.items() if key not in ignored}
         try:
             arguments["overrides"] = dict(saved.get("overrides") or {})
-            settings = cls(**arguments)
+            settings, variants = cls(**arguments), dict(saved.get("variants") or {})
         except (TypeError, ValueError) as error:
             if manifest is None:
                 raise
@@ -90,6 +104,8 @@ class Settings:
             ) from error
         if manifest is not None:
             settings.set_manifest(manifest, saved["manifest"]["version"])
+        if variants:
+            settings.variants = variants
         settings.base_model = str(saved["base_model"]) if saved.get("base_model") else None
         return settings
 
