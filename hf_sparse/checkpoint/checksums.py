@@ -31,9 +31,15 @@ class Row(NamedTuple):
     nonzeros: int | None  # A matrix has this count, so that `inspect` need not read it.
 
 
+def table_among(keys: Collection[str]) -> str | None:
+    """Earlier releases let a model's renamings put a prefix before the table's name."""
+    return TABLE if TABLE in keys else next((k for k in keys if k.endswith(f".{TABLE}")), None)
+
+
 def keys_by_weight(keys: Collection[str], manifest: Manifest) -> dict[str, list[str]]:
     """Each weight's tensors, which are a dense one, or a guard and any payloads."""
-    groups = {key: [key] for key in keys if key != TABLE and not is_record(key)}
+    table = table_among(keys)
+    groups = {key: [key] for key in keys if key != table and not is_record(key)}
     for name, entry in manifest.items():
         if isinstance(entry, Stored) and name in groups:
             groups[name] += [k for k in payload_keys(name, entry).values() if groups.pop(k, None)]
@@ -93,11 +99,12 @@ def rows_from_json(saved: Any) -> dict[str, Row]:
     return rows
 
 
-def read_table(stored: Tensors) -> dict[str, Row]:
-    if TABLE not in stored:
+def read_table(stored: Tensors) -> tuple[dict[str, Row], str]:
+    """The rows, and the file that has them."""
+    if (key := table_among(stored)) is None:
         file = next((lazy.file for lazy in stored.values()), "The checkpoint")
         raise CheckpointError(f"{file} lacks {TABLE}. {REMEDY}")
-    return unpack_json(TABLE, stored[TABLE], rows_from_json)
+    return unpack_json(TABLE, stored[key], rows_from_json), stored[key].file
 
 
 def check_listed(stored: Tensors, manifest: Manifest, rows: Mapping[str, Row], file: str) -> None:

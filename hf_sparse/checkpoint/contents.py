@@ -12,7 +12,7 @@ from hf_sparse.checkpoint import checksums
 from hf_sparse.checkpoint.checksums import Row
 from hf_sparse.checkpoint.header import METADATA, spec_of
 from hf_sparse.checkpoint.manifest import Manifest
-from hf_sparse.checkpoint.names import TABLE, is_bookkeeping
+from hf_sparse.checkpoint.names import is_bookkeeping
 from hf_sparse.checkpoint.payloads import find_payloads
 from hf_sparse.checkpoint.record import Record, check_shards, read_records
 from hf_sparse.checkpoint.tensors import Lazy, Tensors
@@ -56,7 +56,7 @@ class Contents:
             rows = {name: row for record in self.records for name, row in record.checksums.items()}
             file = ", ".join(record.file for record in self.records[:3])
         else:
-            rows, file = checksums.read_table(self.stored), self.stored[TABLE].file
+            rows, file = checksums.read_table(self.stored)
         checksums.check_listed(self.stored, self.manifest, rows, file)
         return rows
 

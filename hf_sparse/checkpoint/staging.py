@@ -29,32 +29,33 @@ def staged(destination: Path, check_free: Callable[[Path], None]) -> Iterator[Pa
         old.mkdir()
         yield (result := new / destination.name)
         for path in new.rglob("*"):  # People delete the original next.
-            _flush(path)
+            flush(path)
         names = [*sorted(path.name for path in new.iterdir() if path != result), result.name]
         try:
             for name in names:
                 check_free(folder / name)
-            _swap_in(names, new, old, folder)
+            swap_in(names, new, old, folder)
         except OSError as error:
             if not result.is_dir():
                 raise
             # A whole model may have taken hours, so it is worth keeping under another name.
             kept = result.rename(f"{destination}-{Path(scratch).name.removeprefix(SCRATCH_PREFIX)}")
             raise OSError(f"The result is in {kept}, and could not be moved: {error}") from None
-        _flush(folder)
+        flush(folder)
 
 
-def _swap_in(names: list[str], new: Path, old: Path, folder: Path) -> None:
+def swap_in(names: list[str], new: Path, old: Path, folder: Path) -> None:
     """The last name leaves first and arrives last, so a model never meets another's data files."""
     leaving = [(folder / name, old / name) for name in names if os.path.lexists(folder / name)]
+    arriving = [(new / name, folder / name) for name in names if (new / name).exists()]
     with contextlib.ExitStack() as undo:
-        for start, end in (*reversed(leaving), *((new / name, folder / name) for name in names)):
+        for start, end in (*reversed(leaving), *arriving):
             start.rename(end)
             undo.callback(end.rename, start)
         undo.pop_all()
 
 
-def _flush(path: Path) -> None:
+def flush(path: Path) -> None:
     if path.is_file():
         with path.open("rb+") as file:
             os.fsync(file.fileno())

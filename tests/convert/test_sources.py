@@ -1,5 +1,6 @@
 """Dense checkpoints that are sound but unusual: the commands take them whole, or say why not."""
 
+import inspect
 import shutil
 
 import pytest
@@ -199,13 +200,17 @@ def test_one_file_of_a_model_has_no_class(dense, run, fails, tmp_path):
     assert "16 of 16" in run(*command).out
 
 
-def test_a_dense_model_with_a_compressed_part(checkpoint, run, tmp_path):
+@pytest.mark.parametrize("as_before", [False, True])
+def test_a_dense_model_with_a_compressed_part(as_before, checkpoint, run, tmp_path):
+    """Earlier releases left such a model to Transformers' own method, which writes no table."""
     source = shutil.copytree(checkpoint("gemma3"), tmp_path / "source")
     model = hf_sparse.load(source)
     model.model.language_model.save_pretrained(tmp_path / "part")
     part = load_compressed(tmp_path / "part", type(model.model.language_model))
     model.model.language_model, model.config.text_config = part, part.config
     model.tie_weights()
-    model.save_pretrained(tmp_path / "whole")
-    assert "checksums" not in run("verify", tmp_path / "whole").out
+    save = type(model).save_pretrained
+    (inspect.unwrap(save) if as_before else save)(model, tmp_path / "whole")
+    assert ("checksums" in run("verify", tmp_path / "whole").out) != as_before
+    assert_same_bits(outputs(hf_sparse.load(tmp_path / "whole")), outputs(model))
     run("verify", tmp_path / "whole", "--against", source)

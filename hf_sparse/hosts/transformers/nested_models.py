@@ -1,13 +1,20 @@
-"""A dense model may be saved with a compressed one inside. Only that part's config then says so."""
+"""Finds the manifest of a checkpoint's files.
+
+Where an earlier release saved a dense model with a compressed one inside, only that part's config
+has one.
+"""
 
 from collections.abc import Collection, Iterator
+from pathlib import Path
 
 from transformers import PreTrainedConfig
 
+from hf_sparse.checkpoint.checksums import table_among
 from hf_sparse.checkpoint.contents import Contents
 from hf_sparse.checkpoint.manifest import OF_FILES, Manifest
-from hf_sparse.checkpoint.names import RECORD_PREFIX, TABLE
+from hf_sparse.checkpoint.names import RECORD_PREFIX
 from hf_sparse.checkpoint.tensors import Tensors
+from hf_sparse.checkpoint.variants import MAIN, variant_of
 from hf_sparse.errors import CheckpointError
 from hf_sparse.formats import Stored
 from hf_sparse.hosts.transformers.config import SparseConfig, saved_settings
@@ -18,24 +25,26 @@ from hf_sparse.nn.module import payload_name
 def compressed_parts(config: PreTrainedConfig) -> Iterator[tuple[str, PreTrainedConfig]]:
     """The name and the config of each compressed model inside this one."""
     for name in config.sub_configs:
-        if (part := getattr(config, name, None)) is not None:
+        if isinstance(part := getattr(config, name, None), PreTrainedConfig):
             yield from [(name, part)] if saved_settings(part) else compressed_parts(part)
 
 
 def contents_of(config: PreTrainedConfig, settings: Settings, stored: Tensors) -> Contents:
     """What a checkpoint holds, whether a command, a model or the model around it wrote it."""
-    manifest = settings.manifest or {}
+    file = next((lazy.file for lazy in stored.values()), "the checkpoint")
+    if (own := settings.of_variant(variant_of(Path(file).name) or MAIN)) is None:
+        return Contents.recorded(stored) or Contents(stored, {}, has_checksums=False)
+    manifest = own.manifest or {}
     if contents := Contents.recorded(stored):
         contents.check_manifest(manifest)
         return contents
-    if settings.manifest_version == OF_FILES:
-        file = next((lazy.file for lazy in stored.values()), "the checkpoint")
+    if own.manifest_version == OF_FILES:
         raise CheckpointError(
             f"The manifest in config.json has version {OF_FILES}, but {file} lacks the "
             f"{RECORD_PREFIX}* that goes with it. Upgrade hf_sparse, or get the checkpoint again."
         )
     # With the table, we saved the whole, and a part's settings are left from saving that part.
-    of_parts = {} if TABLE in stored else _manifest_of_parts(config, stored)
+    of_parts = {} if table_among(stored) else _manifest_of_parts(config, stored)
     return Contents(stored, of_parts or manifest, not of_parts)
 
 

@@ -3,18 +3,24 @@
 import copy
 from typing import Any
 
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.quantizers import HfQuantizer
 
 from hf_sparse.hosts.transformers import internals
 from hf_sparse.hosts.transformers.config import SparseConfig
+from hf_sparse.hosts.transformers.config_files import drop_guard, guard_config_files
 from hf_sparse.hosts.transformers.save import (
     describe,
     drop_guards,
     guard_when_nested,
     state_to_save,
 )
+from hf_sparse.hosts.transformers.save_pretrained import save_safely, wrap_saving
 from hf_sparse.nn.slots import compressed_slots
+
+# A model that is built from a compressed one's config meets no quantizer, so these cannot wait.
+guard_config_files()
+wrap_saving()
 
 
 class SavingQuantizer(HfQuantizer):
@@ -36,8 +42,20 @@ class SavingQuantizer(HfQuantizer):
         as_original = internals.argument_of_caller("save_pretrained", "save_original_format")
         # It is described again, since layers may have been removed or renamed after loading.
         model.config.quantization_config = config = copy.copy(self.quantization_config)
-        config.set_manifest(manifest := describe(model, as_original))
-        return state_to_save(model, given, manifest, as_original), {}
+        state, manifest = state_to_save(model, given, as_original)
+        config.set_manifest(manifest)
+        return state, {}
+
+    def remove_quantization_config(self, model: PreTrainedModel) -> None:
+        super().remove_quantization_config(model)
+        save_safely(model)
+
+    def update_attn_implementation(self, config: PreTrainedConfig) -> PreTrainedConfig:
+        """This is the one hook that sees the config before the weights' files are looked for."""
+        drop_guard(config)
+        return config
+
+    update_tp_plan = update_attn_implementation  # Transformers 5.17 has this one instead.
 
     def _refuse_if_distributed(self, done: str) -> None:
         if self._is_distributed:

@@ -19,7 +19,6 @@ from tests.support.models import (
     load_compressed,
     model_class,
     outputs,
-    run_python,
 )
 from tests.support.tensors import assert_same_bits
 
@@ -30,18 +29,10 @@ def saved(checkpoint, tmp_path):
     return tmp_path / "saved"
 
 
-def test_loading_without_the_plugin_raises_and_says_what_to_import(saved):
-    script = """
-import sys, transformers
-load = transformers.AutoModelForCausalLM.from_pretrained
-load(sys.argv[1], ignore_mismatched_sizes=True)
-print("the documented way round")
-load(sys.argv[1])
-print("loaded")
-"""
-    result = run_python("-c", script, saved)
-    assert result.stdout == "the documented way round\n"
-    assert "RuntimeError" in result.stderr and "import hf_sparse" in result.stderr
+def test_the_guard_tensors_stop_a_load_that_has_another_config(saved, checkpoint):
+    config = tf.AutoConfig.from_pretrained(checkpoint())
+    with pytest.raises(RuntimeError, match="mismatched_sizes"):
+        tf.AutoModelForCausalLM.from_pretrained(saved, config=config)
 
 
 def drop(prefix):
@@ -194,13 +185,12 @@ def test_save_pretrained_honours_a_state_dict(saved, tmp_path):
     assert hf_sparse.load(tmp_path / "edited").model.norm.weight.eq(3).all()
 
 
-def test_a_dense_model_that_holds_a_compressed_one_cannot_reload_at_random(checkpoint, tmp_path):
+def test_a_dense_model_that_holds_a_compressed_one_reloads(checkpoint, tmp_path):
     parent = hf_sparse.load(checkpoint())
     parent.model = load_compressed(checkpoint(), tf.AutoModel)
     parent.load_state_dict(parent.state_dict())
     parent.save_pretrained(tmp_path)
-    with pytest.raises(RuntimeError, match="mismatched_sizes"):
-        hf_sparse.load(tmp_path)
+    assert_same_bits(outputs(hf_sparse.load(tmp_path)), outputs(parent))
 
 
 def test_load_state_dict_takes_our_files_and_refuses_dense_weights(saved, checkpoint):
