@@ -1,6 +1,6 @@
-"""Registers hf_sparse with torch and Transformers, without being the first to import either.
+"""Registers hf_sparse with the libraries that it works with, without being the first to import one.
 
-Neither library looks for plugins, and each takes seconds to import. So the module that plugs into
+None of them looks for plugins, and each takes seconds to import. So the module that plugs into
 one is imported now if the library is loaded, and otherwise as soon as something else has loaded it.
 """
 
@@ -15,6 +15,8 @@ from types import ModuleType
 def register() -> None:
     _after_import("torch", _register_ops)
     _after_import("transformers", _register_quantizer)
+    _after_import("accelerate", _allow_offloading)
+    _after_import("peft", _prepare_peft)
 
 
 def _register_ops() -> None:
@@ -27,6 +29,14 @@ def _register_ops() -> None:
 
 def _register_quantizer() -> None:
     importlib.import_module("hf_sparse.hosts.transformers")
+
+
+def _allow_offloading() -> None:
+    importlib.import_module("hf_sparse.nn.marker").follow_offloading()
+
+
+def _prepare_peft() -> None:
+    importlib.import_module("hf_sparse.hosts.transformers.peft").prepare_peft()
 
 
 def _after_import(library: str, action: Callable[[], None]) -> None:

@@ -6,9 +6,10 @@ identity. `Module._parameters`, `Module._buffers` and the methods that subclasse
 override are used where they are needed.
 """
 
+import contextlib
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -31,6 +32,7 @@ try:
     count_dispatch_modes = _C._len_torch_dispatch_stack
     is_functorch_active = _C._are_functorch_transforms_active
     is_jit_tracing = _C._is_tracing
+    _get_trace, _set_trace = _C._get_tracing_state, _C._set_tracing_state
     is_any_autocast_enabled = _C._is_any_autocast_enabled
     # The level is negative outside forward-mode autograd. It changes, so each call reads it anew.
     forward_ad_level = functools.partial(getattr, forward_ad, "_current_level")
@@ -41,7 +43,11 @@ try:
     disabled_torch_function = _C._disabled_torch_function_impl
     DisableTorchFunction = _C.DisableTorchFunction
     DisableTorchFunctionSubclass = _C.DisableTorchFunctionSubclass
+    set_tensor_data = _C.TensorBase.data.__set__
     schema_of = _reader("_schema", torch.ops.aten.add.Tensor)
+
+    # Unlike `torch.compiler.disable`, this imports the compiler only once it is called.
+    never_compiled = torch._disable_dynamo
 
     # A tensor's version counts the writes that were made to it in place.
     version_of = _reader("_version", torch.Tensor)
@@ -68,3 +74,14 @@ except (AttributeError, ImportError) as error:
         f"hf_sparse relies on a private name that torch {torch.__version__} lacks ({error}). "
         'Upgrade hf-sparse, or install a torch that it supports: pip install "torch>=2.11,<2.15"'
     ) from error
+
+
+@contextlib.contextmanager
+def outside_jit_trace() -> Iterator[None]:
+    """Keeps what runs inside out of any `torch.jit.trace` that is being recorded."""
+    trace = _get_trace()
+    _set_trace(None)
+    try:
+        yield
+    finally:
+        _set_trace(trace)

@@ -30,8 +30,8 @@ ROWS = [
     {"patterns"},
     {"kernels", "bits"},
     {"backend", "matching", "registration"},
-    {"limits"},
-    {"errors", "text", "format_names", "torch_internals"},
+    {"limits", "accelerate_internals"},
+    {"errors", "text", "format_names", "torch_internals", "patches"},
 ]
 BESIDE = {("pruning", "nn"), ("kernels", "bits"), ("bits", "kernels")}
 
@@ -39,7 +39,7 @@ _WITH_MODELS = {"cli", "bench", "convert", "hosts"}
 _WITH_KERNELS = {"bits", "formats", "interop", "kernels"}
 # Any part may import torch. Each other library has its users here.
 USERS = {
-    "accelerate": {"hosts"},
+    "accelerate": {"hosts", "accelerate_internals"},
     "compressed_tensors": {"interop"},
     "google": {"onnx"},
     "huggingface_hub": {"checkpoint", "convert", "hub", "interop"},

@@ -65,6 +65,12 @@ def as_bits(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.view(bits_dtype(tensor.dtype))
 
 
+def have_same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Unlike `torch.equal`, it takes a NaN for itself and tells -0.0 from +0.0."""
+    is_alike = first.dtype == second.dtype and first.shape == second.shape
+    return is_alike and torch.equal(as_bits(first), as_bits(second))
+
+
 def magnitude_bits(dtype: torch.dtype) -> int:
     """The bits of which a nonzero value has at least one set, as a signed integer."""
     return (1 << 8 * dtype.itemsize - 1) - 1 if dtype in _WITH_NEGATIVE_ZERO else -1

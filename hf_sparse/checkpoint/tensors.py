@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable
 
 import torch
 
-from hf_sparse.bits.views import as_bits
 from hf_sparse.errors import REMEDY, CheckpointError
 from hf_sparse.formats import Quantized, Spec
 
@@ -40,12 +39,6 @@ def bytes_of(tensor: torch.Tensor) -> memoryview:
     flat = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous().view(-1)
     # A single element counts as contiguous with any stride, which `view` would then refuse.
     return flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy().data
-
-
-def have_same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
-    """Unlike `torch.equal`, it takes a NaN for itself and tells -0.0 from +0.0."""
-    is_alike = first.dtype == second.dtype and first.shape == second.shape
-    return is_alike and torch.equal(as_bits(first), as_bits(second))
 
 
 def take_parts(tensors: Tensors, owner: str, parts: Iterable[str]) -> list[Lazy]:

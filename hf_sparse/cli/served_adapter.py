@@ -10,7 +10,7 @@ import transformers
 from hf_sparse.convert.loading import tokenizer_place
 from hf_sparse.convert.source import MERGE_FIRST, Source
 from hf_sparse.hosts.transformers.adapters import is_a_prompt
-from hf_sparse.hosts.transformers.patches import wrap_class_method
+from hf_sparse.patches import wrap_class_method
 
 # The server may load its model in a new process, which inherits the environment.
 _VARIABLE = "HF_SPARSE_SERVED_ADAPTER"

@@ -12,13 +12,14 @@ import torch
 from transformers import PreTrainedConfig
 from transformers.utils import ADAPTER_CONFIG_NAME, GENERATION_CONFIG_NAME
 
+from hf_sparse.bits.views import have_same_bits
 from hf_sparse.checkpoint.config_guard import WEIGHTS_KEY
 from hf_sparse.checkpoint.dense_file import FOR_PYTORCH
 from hf_sparse.checkpoint.location import CONFIG_NAME, PICKLE_NAMES, Location
 from hf_sparse.checkpoint.reader import SUFFIX
 from hf_sparse.checkpoint.record import Change
 from hf_sparse.checkpoint.shards import DEFAULT_SHARD_SIZE, split
-from hf_sparse.checkpoint.tensors import Tensors, have_same_bits, main_dtype
+from hf_sparse.checkpoint.tensors import Tensors, main_dtype
 from hf_sparse.convert.companions import companions_of, left_behind
 from hf_sparse.convert.compare import differences
 from hf_sparse.convert.groups import Group, group_of

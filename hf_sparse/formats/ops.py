@@ -15,6 +15,7 @@ Tensors = Sequence[torch.Tensor]
 _LIBRARY = torch.library.Library("hf_sparse", "FRAGMENT")
 _WEIGHT = "Tensor[] payloads, str format, int version, int[] shape, ScalarType dtype"
 _LIBRARY.define(f"decode({_WEIGHT}) -> Tensor")
+_LIBRARY.define(f"decode_after({_WEIGHT}, Tensor after) -> Tensor")
 _LIBRARY.define(f"select({_WEIGHT}, Tensor index) -> Tensor")
 _LIBRARY.define(
     "multiply(Tensor[] payloads, str format, Tensor x, Tensor? bias, int rows) -> Tensor"
@@ -41,12 +42,39 @@ def is_unobserved(tensor: torch.Tensor) -> bool:
     )
 
 
+def _is_direct(tensor: torch.Tensor) -> bool:
+    """Returns `is_unobserved`, and raises for the one observer that cannot use our ops."""
+    if is_unobserved(tensor):
+        return True
+    if torch.onnx.is_in_onnx_export():
+        raise RuntimeError(
+            "ONNX has no operator that decodes compressed weights. Call model.dequantize() before "
+            "exporting."
+        )
+    return False
+
+
 def decode(
     payloads: Tensors, format: str, version: int, shape: Sequence[int], dtype: torch.dtype
 ) -> torch.Tensor:
     """Decodes into a new tensor for each call, so that threads and streams share nothing."""
-    run = _decode if is_unobserved(payloads[0]) else torch.ops.hf_sparse.decode.default
+    run = _decode if _is_direct(payloads[0]) else torch.ops.hf_sparse.decode.default
     return run(payloads, format, version, shape, dtype)
+
+
+def decode_after(
+    payloads: Tensors,
+    format: str,
+    version: int,
+    shape: Sequence[int],
+    dtype: torch.dtype,
+    after: torch.Tensor,
+) -> torch.Tensor:
+    """Decodes once `after` exists, which it never reads.
+
+    A compiler would merge a plain decode with an earlier one, and keep that result until now.
+    """
+    return torch.ops.hf_sparse.decode_after.default(payloads, format, version, shape, dtype, after)
 
 
 def select(
@@ -58,7 +86,7 @@ def select(
     index: torch.Tensor,
 ) -> torch.Tensor:
     """Returns `decode(...)[index]`, decoding nothing else. An entry out of range stays unset."""
-    run = _select if is_unobserved(index) else torch.ops.hf_sparse.select.default
+    run = _select if _is_direct(index) else torch.ops.hf_sparse.select.default
     return run(payloads, format, version, shape, dtype, index)
 
 
@@ -69,7 +97,7 @@ def multiply(
 
     Shapes, dtypes and devices must already agree.
     """
-    run = _multiply if is_unobserved(x) else torch.ops.hf_sparse.multiply.default
+    run = _multiply if _is_direct(x) else torch.ops.hf_sparse.multiply.default
     return run(payloads, format, x, bias, rows)
 
 
@@ -80,7 +108,7 @@ def multiply_chosen(
 
     `shape` is [experts, outputs, inputs]. A number out of range counts as the nearest expert.
     """
-    run = _multiply_chosen if is_unobserved(x) else torch.ops.hf_sparse.multiply_chosen.default
+    run = _multiply_chosen if _is_direct(x) else torch.ops.hf_sparse.multiply_chosen.default
     return run(payloads, format, x, chosen, shape)
 
 
@@ -171,10 +199,14 @@ def _contiguous(payloads: Tensors) -> list[torch.Tensor]:
 
 
 _LIBRARY.impl("decode", _decode, "CompositeExplicitAutograd")
+_LIBRARY.impl("decode_after", lambda *args: _decode(*args[:-1]), "CompositeExplicitAutograd")
 _LIBRARY.impl("select", _select, "CompositeExplicitAutograd")
 _LIBRARY.impl("multiply", _multiply, "CompositeExplicitAutograd")
 _LIBRARY.impl("multiply_chosen", _multiply_chosen, "CompositeExplicitAutograd")
 torch.library.register_fake("hf_sparse::decode", _decode_result, lib=_LIBRARY)
+torch.library.register_fake(
+    "hf_sparse::decode_after", lambda *args: _decode_result(*args[:-1]), lib=_LIBRARY
+)
 torch.library.register_fake("hf_sparse::select", _select_result, lib=_LIBRARY)
 torch.library.register_fake("hf_sparse::multiply", _multiply_result, lib=_LIBRARY)
 torch.library.register_fake("hf_sparse::multiply_chosen", _multiply_chosen_result, lib=_LIBRARY)

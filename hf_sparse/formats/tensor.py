@@ -1,12 +1,14 @@
 """Compressed tensors: making one, and getting the original back."""
 
 import dataclasses
+import functools
+from collections.abc import Callable
 
 import torch
 
 from hf_sparse.bits.views import Spec, count_nonzero, matrix_shape
 from hf_sparse.errors import FormatError
-from hf_sparse.formats.ops import decode, select
+from hf_sparse.formats.ops import decode, decode_after, select
 from hf_sparse.formats.scaling import SCALES, Quantized, Scaling, pack_grids
 from hf_sparse.formats.table import AUTO, CURRENT, DENSE, FORMATS, LAYOUTS, PLAIN, check_format_name
 
@@ -40,6 +42,15 @@ class CompressedTensor:
 
     def decompress(self) -> torch.Tensor:
         """The original, as a new contiguous tensor on the payloads' device."""
+        return self._decompress(decode)
+
+    def decompress_after(self, earlier: torch.Tensor) -> torch.Tensor:
+        """As `decompress`, but compiled code cannot run it before it has `earlier`."""
+        if not torch.compiler.is_compiling():
+            return self.decompress()
+        return self._decompress(functools.partial(decode_after, after=earlier.detach()))
+
+    def _decompress(self, decode: Callable[..., torch.Tensor]) -> torch.Tensor:
         if self.format == DENSE:
             return self.payloads["values"].clone()
         dtype = self.dtype if self.scaling is None else self.scaling.codes

@@ -20,6 +20,7 @@ from hf_sparse.model.host import hosted_parts
 from hf_sparse.model.selection import Target, select
 from hf_sparse.model.settings import Settings
 from hf_sparse.model.ties import compress_tied
+from hf_sparse.model.training import watch_training
 from hf_sparse.nn.functional import FUSED
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -54,6 +55,7 @@ def compress_model(model: Model, config: Settings | None = None) -> Model:
     finally:  # A model that runs out of memory halfway must still save what it holds.
         for _, part, host in parts:
             host.adopt(part, settings)
+        watch_training(model)
     pruner.warn_of_unfit()
     warn_if_all_dense(model)
     warn_if_not_fused(model)

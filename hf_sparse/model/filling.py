@@ -6,8 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
+from hf_sparse.bits.views import have_same_bits
 from hf_sparse.checkpoint.payloads import Found
-from hf_sparse.checkpoint.tensors import Lazy, have_same_bits
+from hf_sparse.checkpoint.tensors import Lazy
 from hf_sparse.errors import CheckpointError
 from hf_sparse.formats import CompressedTensor
 from hf_sparse.model.dense_reasons import note_dense, warn_if_not_fused
@@ -17,7 +18,8 @@ from hf_sparse.model.selection import unfit_weights
 from hf_sparse.model.settings import Settings
 from hf_sparse.model.state import Entry
 from hf_sparse.model.ties import compress_tied
-from hf_sparse.nn.slots import Slot
+from hf_sparse.model.training import watch_training
+from hf_sparse.nn.slots import Slot, compressed_slots
 
 
 class Arrival(NamedTuple):
@@ -68,6 +70,8 @@ def fill(
                 tensor.copy_(arrival.lazy.read())
     for _, part, host in parts:
         host.adopt(part, Settings(matmul=matmul))
+    if compressed_slots(model):
+        watch_training(model)
     warn_if_not_fused(model)
 
 

@@ -55,16 +55,11 @@ def heads_of(model: nn.Module) -> dict[nn.Module, bool]:
 
 def unfit_weights(model: nn.Module, slots: Mapping[str, Slot]) -> dict[str, str]:
     """The dense weights that cannot be held compressed, whatever the settings, and why."""
-    reasons = {
+    return {
         key: f"{type(slot.module).__name__} is a custom layer class"
         for key, slot in slots.items()
         if not slot.is_replaceable and not slot.is_compressed
     }
-    for prefix, part, host in hosted_parts(model):
-        for key in slots:
-            if key.startswith(prefix) and (why := host.why_unfit(part, key.removeprefix(prefix))):
-                reasons[key] = why
-    return reasons
 
 
 def select(model: nn.Module, settings: Settings) -> Selection:

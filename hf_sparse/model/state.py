@@ -1,14 +1,20 @@
 """A module's state as its dense twin would list it, whichever weights are compressed."""
 
-from typing import NamedTuple
+import copy
+import functools
+from collections.abc import Iterator
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import nn
 
 from hf_sparse.checkpoint.names import is_bookkeeping
 from hf_sparse.model.ties import payload_identity
+from hf_sparse.nn.marker import MARKER
 from hf_sparse.nn.module import payload_name
 from hf_sparse.nn.slots import Slot, own_slots
+
+Model = TypeVar("Model", bound=nn.Module)
 
 
 class Entry(NamedTuple):
@@ -43,3 +49,33 @@ def dense_state(model: nn.Module) -> dict[str, Entry]:
             slots[name].weight if key in owners else tensor, slot, names[identity]
         )
     return entries
+
+
+def dense_parameters(
+    model: nn.Module, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
+) -> Iterator[tuple[str, torch.Tensor]]:
+    """Like `named_parameters()`, with a lazy weight in place of a marker and its payloads."""
+    seen: set[int] = set()
+    modules = model.named_modules(None, prefix, remove_duplicate) if recurse else [(prefix, model)]
+    for owner, module in modules:
+        for name, identity, tensor in _own_parameters(module):
+            if identity not in seen or not remove_duplicate:
+                seen.add(identity)
+                yield f"{owner}.{name}".lstrip("."), tensor
+
+
+def _own_parameters(module: nn.Module) -> Iterator[tuple[str, int, torch.Tensor]]:
+    slots = [slot for slot in own_slots(module) if slot.is_compressed]
+    payloads = {payload_name(s.attribute, part) for s in slots for part in s.stored.payloads}
+    for name, parameter in module._parameters.items():
+        if slots and name == MARKER:
+            yield from ((slot.attribute, payload_identity(slot), slot.weight) for slot in slots)
+        elif parameter is not None and name not in payloads:
+            yield name, id(parameter), parameter
+
+
+def dense_view(model: Model) -> Model:
+    """Returns a shallow copy of the model whose `named_parameters` is `dense_parameters`."""
+    view = copy.copy(model)
+    vars(view)["named_parameters"] = functools.partial(dense_parameters, model)
+    return view

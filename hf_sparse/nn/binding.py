@@ -12,13 +12,18 @@ from hf_sparse.formats.ops import is_unobserved
 from hf_sparse.kernels.plans import Plan
 from hf_sparse.nn.fused import autocast_changes, limits
 from hf_sparse.nn.gpu_binding import GpuBinding
-from hf_sparse.torch_internals import forward_ad_level
+from hf_sparse.torch_internals import forward_ad_level, is_jit_tracing
 
 if TYPE_CHECKING:
     from hf_sparse.kernels.on_cpu.orders import DenseOp
     from hf_sparse.kernels.on_cpu.products import Product
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
+
+
+def can_bind() -> bool:
+    """Returns False under a tracer, whose sizes are no plain numbers."""
+    return not (torch.compiler.is_compiling() or is_jit_tracing())
 
 
 class Binding:

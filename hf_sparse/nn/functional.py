@@ -8,7 +8,7 @@ import torch
 
 from hf_sparse.errors import warn
 from hf_sparse.formats import CompressedTensor
-from hf_sparse.nn.binding import Binding
+from hf_sparse.nn.binding import Binding, can_bind
 from hf_sparse.nn.fused import fused_product, suits_fused, why_not_fused
 
 EXACT = "exact"
@@ -54,7 +54,7 @@ def _product(
     compressed: CompressedTensor, is_fused: bool, x: torch.Tensor, bias: torch.Tensor | None
 ) -> torch.Tensor:
     op = torch.nn.functional.linear
-    if not torch.compiler.is_compiling():
+    if can_bind():
         out = Binding(compressed).multiply([*compressed.payloads.values()], x, bias, op, is_fused)
         if out is not None:
             return out
@@ -95,7 +95,7 @@ class _DecodeAgainInBackward(torch.autograd.Function):
         grad_x = grad_bias = None
         if ctx.needs_input_grad[0]:
             # The forward pass ran in the gradient's dtype, which may not be the stored one.
-            weight = ctx.compressed.decompress().to(grad.dtype)
+            weight = ctx.compressed.decompress_after(grad).to(grad.dtype)
             grad_x = rows.mm(weight).view(*grad.shape[:-1], weight.shape[1])
         if ctx.needs_input_grad[1]:
             grad_bias = rows.sum(0)

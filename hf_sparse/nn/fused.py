@@ -7,7 +7,12 @@ import torch
 from hf_sparse.backend import backend_for
 from hf_sparse.bits.views import dtype_name, row_chunks
 from hf_sparse.formats import CURRENT, DENSE, CompressedTensor, ops
-from hf_sparse.torch_internals import ONEDNN_SUPPORTS, forward_ad_level, is_any_autocast_enabled
+from hf_sparse.torch_internals import (
+    ONEDNN_SUPPORTS,
+    forward_ad_level,
+    is_any_autocast_enabled,
+    outside_jit_trace,
+)
 
 # Past these many rows of input, decoding once and calling a library's matmul should win.
 MOST_ROWS_ON_GPU = 32
@@ -110,7 +115,8 @@ def limits(backend: str, dtype: torch.dtype) -> tuple[int, bool]:
 @functools.cache
 def _cpu_multiplies(dtype: torch.dtype) -> bool:
     """Returns whether torch hands this dtype to oneDNN. Where it does not, float32 is faster."""
-    return dtype in ONEDNN_SUPPORTS and ONEDNN_SUPPORTS[dtype]()
+    with outside_jit_trace():  # torch answers by an op, whose result no trace can hold.
+        return dtype in ONEDNN_SUPPORTS and ONEDNN_SUPPORTS[dtype]()
 
 
 def _product_in_float32(

@@ -4,6 +4,7 @@ import torch
 from torch import nn
 
 from hf_sparse.formats import CompressedTensor
+from hf_sparse.nn.binding import can_bind
 from hf_sparse.nn.functional import DECODE, FUSED, IN_KERNEL, differentiable, needs_gradient
 from hf_sparse.nn.fused import fused_product, suits_fused, why_not_fused
 from hf_sparse.nn.module import CompressedModule, to_dense, weight_property
@@ -38,7 +39,7 @@ class CompressedLayer(CompressedModule):
 
     def _product(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
         is_fused = self.matmul == FUSED
-        if not torch.compiler.is_compiling() and x.dtype is self.compute_dtype:
+        if can_bind() and x.dtype is self.compute_dtype:
             binding, payloads = self.bound("weight")
             if (out := binding.multiply(payloads, x, bias, self.dense_op, is_fused)) is not None:
                 return out

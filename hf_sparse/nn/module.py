@@ -1,35 +1,30 @@
 """The base class of all modules with compressed weights."""
 
+import copy
 import functools
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import nn
 
+from hf_sparse.accelerate_internals import keep_onloaded
 from hf_sparse.backend import check_placement
 from hf_sparse.errors import CheckpointError, warn
 from hf_sparse.formats import PARTS, CompressedTensor, Stored
 from hf_sparse.nn.binding import Binding
 from hf_sparse.nn.functional import DECODE
+from hf_sparse.nn.marker import MARKER, make_marker, settle_marker
 from hf_sparse.nn.state import checked_payloads
-from hf_sparse.nn.weight import ReadOnlyWeight, refuse_write
+from hf_sparse.nn.traced import TracedWeight
+from hf_sparse.nn.weight import LazyWeight
+from hf_sparse.nn.writing import Reference, assign, to_dense, track
 from hf_sparse.torch_internals import is_any_autocast_enabled
 
 
 def payload_name(weight_name: str, part: str) -> str:
     return f"{weight_name}_{part}"
-
-
-def transpose(matrices: torch.Tensor) -> torch.Tensor:
-    return matrices.mT.clone(memory_format=torch.contiguous_format)
-
-
-def to_dense(decoded: torch.Tensor, dtype: torch.dtype, transposed: bool = False) -> torch.Tensor:
-    """Returns a decoded weight in the dtype and orientation that the dense module gives it."""
-    decoded = decoded if decoded.dtype == dtype else decoded.to(dtype)
-    return transpose(decoded) if transposed else decoded
 
 
 def local_tensor(tensor: Any) -> torch.Tensor:
@@ -50,13 +45,41 @@ class CompressedModule(nn.Module):
 
     transposed: bool  # It is true if the dense module's weights are [..., inputs, outputs].
     matmul: str
-    compute_dtype: torch.dtype  # The dense module's weights would have this dtype by now.
     _dense_class: type[nn.Module]
     _held: dict[str, Stored]
     _payload_names: dict[str, tuple[tuple[str, str], ...]]
     _bindings: Mapping[str, Binding | None] = MappingProxyType({})
 
     _hf_quantized_needs_local_tp = True  # This makes tensor parallelism pass plain tensors.
+
+    @property
+    def compute_dtype(self) -> torch.dtype:
+        """Returns the dtype that the dense module's weights would have by now."""
+        return self._parameters[MARKER].dtype  # type: ignore[union-attr]
+
+    @property
+    def is_frozen(self) -> bool:
+        """Returns whether the dense module's weights would have stopped requiring gradients."""
+        return getattr(self._parameters[MARKER], "is_frozen", False)
+
+    def freeze_weights(self) -> None:
+        self._parameters[MARKER].requires_grad_(False)  # type: ignore[union-attr]
+
+    def hold(self, name: str, stored: CompressedTensor, compute_dtype: torch.dtype) -> None:
+        """Gives the weight other payloads. Those that are parameters are kept, and so are tied."""
+        for _, key in self._payload_names.get(name, ()):
+            del self._parameters[key]
+        self._held[name], self._bindings = Stored.describing(stored), {}
+        self._payload_names[name] = tuple((p, payload_name(name, p)) for p in stored.payloads)
+        for part, key in self._payload_names[name]:
+            payload = stored.payloads[part]
+            is_parameter = isinstance(payload, nn.Parameter)
+            self._parameters[key] = payload if is_parameter else nn.Parameter(payload, False)  # type: ignore[assignment]
+        # While a model loads, its payloads are on the meta device until their values arrive. None
+        # would arrive for the marker.
+        device = self._parameters[MARKER].device if stored.device.type == "meta" else stored.device  # type: ignore[union-attr]
+        self._parameters[MARKER] = make_marker(compute_dtype, device, self.is_frozen)
+        track(self)
 
     def stored(self, name: str) -> CompressedTensor:
         payloads: Any = {part: self._parameters[key] for part, key in self._payload_names[name]}
@@ -76,26 +99,48 @@ class CompressedModule(nn.Module):
         raise NotImplementedError
 
     def dense_weight(self, name: str) -> torch.Tensor:
-        """Returns a read-only tensor that stands for the dense weight, and decodes on use."""
+        """Returns a tensor that stands for the dense weight, and decodes on use."""
         if name not in self._held:
             return nn.Module.__getattr__(self, name)  # type: ignore[return-value]
         stored = self.stored(name)
-        decode = functools.partial(_decode, stored, self.compute_dtype, self.transposed)
         if torch.compiler.is_compiling():
-            return decode()
-        like = torch.empty(stored.shape, dtype=self.compute_dtype, device="meta")
-        return ReadOnlyWeight(decode, transpose(like) if self.transposed else like, stored.device)
+            dense = to_dense(stored.decompress(), self.compute_dtype, self.transposed)
+            return dense.as_subclass(TracedWeight)
+        weight = LazyWeight(Reference(stored, self.compute_dtype, self.transposed, True))
+        weight.on_freeze = self.freeze_weights
+        return weight
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in self.__dict__.get("_held", ()):
-            refuse_write()
-        super().__setattr__(name, value)
+        if name not in self.__dict__.get("_held", ()):
+            super().__setattr__(name, value)
+        elif self._can_share(name, value):  # That ties the two, or ends a `weight += x`.
+            self.hold(name, value.reference.stored, value.dtype)
+            keep_onloaded(self)
+        else:
+            assign(self, name, value)
+
+    def _can_share(self, name: str, value: object) -> bool:
+        return (
+            isinstance(value, LazyWeight)
+            and value.reference.is_parameter
+            and value.reference.transposed == self.transposed
+            and value.dim() == len(self._held[name].matrix.shape)
+            and value.dtype == self.compute_dtype
+            and not value.is_meta
+        )
+
+    def _replicate_for_data_parallel(self) -> NoReturn:
+        raise RuntimeError(
+            "A compressed model cannot run under nn.DataParallel, which Trainer uses when one "
+            "process sees several cards. Start one process for each card with `torchrun "
+            "--nproc-per-node N`, or set CUDA_VISIBLE_DEVICES to one card."
+        )
 
     def dtype_for(self, x: torch.Tensor) -> torch.dtype:
         """Returns the dtype to decode to for the input `x`.
 
-        PEFT widens a model to float32 one parameter at a time, and skips the integer payloads, so
-        a float32 input is the only sign of it.
+        Code that widens a model to float32 through its state dict misses the marker, so a float32
+        input is the only sign of it.
         """
         is_widened = x.dtype == torch.float32 and not is_any_autocast_enabled()
         return (
@@ -114,12 +159,18 @@ class CompressedModule(nn.Module):
         moved = fn(probe)
         if moved.device != device:
             check_placement(moved.device)
-        was_fused = not self.why_exact()
-        self.compute_dtype, self._bindings = moved.dtype, {}
+        was_fused, is_frozen, self._bindings = not self.why_exact(), self.is_frozen, {}
         super()._apply(fn, recurse)
+        # torch makes a plain parameter of one that goes to another kind of device.
+        if (marker := self._parameters[MARKER]) is not None and type(marker) is nn.Parameter:
+            self._parameters[MARKER] = make_marker(marker.dtype, marker.device, is_frozen)
         if was_fused and (reason := self.why_exact()):
             warn(f"{reason}, so layers now run exact.")
         return self
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        del destination[prefix + MARKER]
 
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, metadata: Any, *rest: Any
@@ -135,7 +186,12 @@ class CompressedModule(nn.Module):
                     del state_dict[key]
                 state_dict |= {prefix + payload_name(name, p): t for p, t in payloads.items()}
         self._bindings = {}
+        # torch gets a copy of the marker, since it would freeze one that it assigns.
+        marker = self._parameters[MARKER]
+        state_dict[prefix + MARKER] = copy.deepcopy(marker)
         super()._load_from_state_dict(state_dict, prefix, metadata, *rest)
+        self._parameters[MARKER] = marker
+        settle_marker(self)
 
     def _keys_in(self, state_dict: dict[str, Any], prefix: str, name: str) -> dict[str, str]:
         """Returns the state dict's key for each part of this weight, in whichever layout."""
@@ -177,7 +233,12 @@ class CompressedModule(nn.Module):
                 "This model was pickled with an earlier version of the formats, which runs slowly "
                 "and never fused. To convert it, call save_pretrained() and load the result."
             )
+        if "compute_dtype" in state:  # An earlier release had this in place of the marker.
+            device = next(p.device for p in state["_parameters"].values() if p is not None)
+            marker = make_marker(state.pop("compute_dtype"), device, is_frozen=False)
+            state["_parameters"] = {MARKER: marker, **state["_parameters"]}
         super().__setstate__(state)
+        track(self)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         # Pickle cannot name a class that was made at run time, so it gets the class's bases.
@@ -220,7 +281,3 @@ def _make_class(recipe: ClassRecipe) -> type:
 def _new_module(*recipe: Any) -> nn.Module:
     """Returns an empty module of a joined class. Pickles name this function, so it cannot move."""
     return object.__new__(joined_class(*recipe))
-
-
-def _decode(stored: CompressedTensor, dtype: torch.dtype, transposed: bool) -> torch.Tensor:
-    return to_dense(stored.decompress(), dtype, transposed)

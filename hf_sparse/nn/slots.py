@@ -1,14 +1,16 @@
 """Finds the weights of a model that can be compressed, and compresses or restores each in place."""
 
+import inspect
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-from hf_sparse.formats import CompressedTensor, Stored
+from hf_sparse.formats import CompressedTensor
 from hf_sparse.nn.kinds import LayerKind, kind_of
-from hf_sparse.nn.module import CompressedModule, payload_name
+from hf_sparse.nn.marker import MARKER, make_marker
+from hf_sparse.nn.module import CompressedModule
 
 
 class Slot(NamedTuple):
@@ -65,46 +67,53 @@ class Slot(NamedTuple):
         """Replaces the weight with `stored` in place, so that the module's hooks and users last."""
         module, name, kind = self.module, self.attribute, self._kind()
         transposed = kind.is_transposed(module)
+        dense, place = module._parameters[name], list(module._parameters).index(name)
         if not isinstance(module, CompressedModule):
-            dense_class, module.__class__ = type(module), self._compressed_class()
+            dense_class = type(module)
+            _change_class(module, self._compressed_class())
             module._dense_class, module._held, module._payload_names = dense_class, {}, {}
+            # The marker takes the weight's place, since models go by their first parameter.
+            entries = list(module._parameters.items())
+            entries.insert(
+                place, (MARKER, make_marker(compute_dtype, "cpu", not dense.requires_grad))
+            )
+            module._parameters.clear()
+            module._parameters.update(entries)
         kind.on_compress(module, name, module._parameters.pop(name))
-        module.transposed, module.matmul, module.compute_dtype = transposed, matmul, compute_dtype
-        self._hold(stored)
+        module.transposed, module.matmul = transposed, matmul
+        module.hold(name, stored, compute_dtype)
 
     def replace(self, stored: CompressedTensor) -> None:
         """Gives a compressed weight other payloads, which may be of another layout."""
-        for _, key in self.module._payload_names[self.attribute]:
-            del self.module._parameters[key]
-        self._hold(stored)
-
-    def _hold(self, stored: CompressedTensor) -> None:
-        """Registers the payloads. One that is a parameter already is kept, so it can be tied."""
-        module, name = self.module, self.attribute
-        module._held[name], module._bindings = Stored.describing(stored), {}
-        module._payload_names[name] = tuple((p, payload_name(name, p)) for p in stored.payloads)
-        for part, key in module._payload_names[name]:
-            payload = stored.payloads[part]
-            if not isinstance(payload, nn.Parameter):
-                payload = nn.Parameter(payload, requires_grad=False)
-            module.register_parameter(key, payload)
+        self.module.hold(self.attribute, stored, self.module.compute_dtype)
 
     def restore(self, weight: nn.Parameter | None = None) -> nn.Parameter:
         """Undoes `compress`. It decodes nothing if it is given the `weight` to tie this one to."""
         module, name, kind = self.module, self.attribute, self._kind()
-        weight = nn.Parameter(self.weight._decode()) if weight is None else weight  # type: ignore[attr-defined]
+        weight = nn.Parameter(self.weight.decode()) if weight is None else weight  # type: ignore[attr-defined]
         for _, key in module._payload_names.pop(name):
             del module._parameters[key]
         del module._held[name]
         module._parameters[name] = weight
         if not module._held:
-            module.__class__ = module._dense_class
+            _change_class(module, module._dense_class)
+            del module._parameters[MARKER]
             for attribute in CompressedModule.__annotations__:
                 vars(module).pop(attribute, None)
             order = kind.weight_names(module)  # Optimisers know parameters by their order.
             for key in sorted(module._parameters, key=lambda key: _place(key, order)):
                 module._parameters[key] = module._parameters.pop(key)
         return weight
+
+
+def _change_class(module: nn.Module, new: Any) -> None:
+    """Also renews the module's own methods that it keeps bound, as accelerate has it do."""
+    old, module.__class__ = type(module), new
+    for key, value in vars(module).items():
+        if inspect.ismethod(value) and value.__self__ is module:
+            name = value.__name__
+            if value.__func__ is getattr(old, name, None) and hasattr(new, name):
+                vars(module)[key] = getattr(new, name).__get__(module)
 
 
 def _place(key: str, weights: Sequence[str]) -> tuple[int, str]:

@@ -1,49 +1,83 @@
-"""A compressed layer's `.weight` is a tensor that decodes on use and refuses writes.
+"""A compressed layer's `.weight` is a tensor that decodes on use, and encodes what is written.
 
 Models read `.weight` for its dtype or pass it to their own ops, so it must exist. A plain decoded
 copy would swallow writes, such as merging an adapter, and leave the model unchanged.
 """
 
+import dataclasses
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
 
+from hf_sparse.nn.writing import Reference
 from hf_sparse.torch_internals import (
     disabled_torch_function,
     make_wrapper_subclass,
     schema_of,
+    set_tensor_data,
     tree_leaves,
     tree_map_only,
 )
 
-
-def refuse_write() -> NoReturn:
-    raise RuntimeError(
-        "A compressed weight is read-only. Call model.dequantize() before changing or training it."
-    )
+Steps = tuple[Callable[[Any], Any], ...]  # They lead from the whole weight to a view of it.
 
 
-class ReadOnlyWeight(torch.Tensor):
+def _refuse(what: str) -> NoReturn:
+    raise RuntimeError(f"A compressed weight cannot {what}. Call model.dequantize() first.")
+
+
+@dataclasses.dataclass(frozen=True)
+class _Address:
+    """What `data_ptr()` gives. It tells whether two weights are tied, and no kernel can take it."""
+
+    payload: int
+    offset: int
+
+    def __index__(self) -> NoReturn:
+        raise RuntimeError("A compressed weight has no dense memory. Use weight.clone().")
+
+
+class LazyWeight(torch.Tensor):
+    """A whole compressed weight, or a view of one."""
+
     _is_hf_initialized = True  # This tells Transformers not to fill it with random numbers.
-    _decode: Callable[[], torch.Tensor]
+    reference: Reference
+    _steps: Steps
+    on_freeze: Callable[[], object] | None = None
 
     __torch_function__ = disabled_torch_function
 
     @staticmethod
     def __new__(
-        cls, decode: Callable[[], torch.Tensor], like: torch.Tensor, device: torch.device
-    ) -> "ReadOnlyWeight":
-        """`like` is a meta tensor with the dtype, shape and strides of `decode()`."""
+        cls, reference: Reference, steps: Steps = (), like: torch.Tensor | None = None
+    ) -> "LazyWeight":
+        """For a view, `like` is a meta tensor with its dtype, shape and strides."""
+        if like is None:
+            *stack, outputs, inputs = reference.stored.shape
+            matrix = (inputs, outputs) if reference.transposed else (outputs, inputs)
+            with torch.inference_mode(False):
+                like = torch.empty((*stack, *matrix), dtype=reference.dtype, device="meta")
         # Autograd refuses to record an inference tensor as the view of an ordinary one.
         with torch.inference_mode(like.is_inference()):
             weight = make_wrapper_subclass(
                 cls, like.shape, like.stride(), like.storage_offset(), None, like.dtype,
-                device=device,
+                device=reference.stored.device,
             )  # fmt: skip
-        weight._decode = decode
+        weight.reference, weight._steps = reference, steps
         return weight
+
+    @property
+    def is_whole(self) -> bool:
+        return not self._steps
+
+    def decode(self) -> torch.Tensor:
+        return self._taken_from(self.reference.decode())
+
+    def _taken_from(self, whole: torch.Tensor) -> torch.Tensor:
+        return functools.reduce(lambda tensor, step: step(tensor), self._steps, whole)
 
     def _like(self) -> torch.Tensor:
         with torch.inference_mode(self.is_inference()):
@@ -60,34 +94,61 @@ class ReadOnlyWeight(torch.Tensor):
         # Under inference_mode, ops such as reshape arrive whole, and may or may not be views.
         if op.is_view and (result := op.decompose(*args, **kwargs)) is not NotImplemented:
             return result
-        for i, argument in enumerate(schema_of(op).arguments):
-            if argument.alias_info is not None and argument.alias_info.is_write:
-                written = args[i] if i < len(args) else kwargs.get(argument.name)
-                if any(isinstance(leaf, cls) for leaf in tree_leaves(written)):
-                    refuse_write()
         if op.is_view and isinstance(args[0], cls):
             return args[0]._view(lambda tensor: op(tensor, *args[1:], **kwargs))
-        args, kwargs = tree_map_only(cls, lambda weight: weight._decode(), (args, kwargs))
-        return op(*args, **kwargs)
+        return cls._run(op, args, kwargs)
+
+    @classmethod
+    def _run(cls, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Runs `op` on decoded weights, and encodes those that it writes to."""
+        written = [own for own in _written_by(op, args, kwargs) if isinstance(own, cls)]
+        if written and torch.Tag.inplace_view in op.tags:
+            _refuse(f"change its shape or its memory in place, as {op} does")
+        for weight in written:
+            weight.reference.check_writable()
+        wholes: dict[object, torch.Tensor] = {}  # Views of one weight must share one decoded copy.
+        plain: dict[int, torch.Tensor] = {}
+
+        def decoded(weight: LazyWeight) -> torch.Tensor:
+            if (key := weight.reference.key) not in wholes:
+                wholes[key] = weight.reference.decode(to_write=bool(written))
+            return plain.setdefault(id(weight), weight._taken_from(wholes[key]))
+
+        plain_args, plain_kwargs = tree_map_only(cls, decoded, (args, kwargs))
+        result = op(*plain_args, **plain_kwargs)
+        if not written:
+            return result
+        if any(plain[id(weight)].shape != weight.shape for weight in written):
+            _refuse("be resized as the output of an op")
+        for key, reference in {own.reference.key: own.reference for own in written}.items():
+            reference.write(wholes[key])
+        lazy = {id(plain[id(weight)]): weight for weight in written}
+        return tree_map_only(torch.Tensor, lambda tensor: lazy.get(id(tensor), tensor), result)
 
     def _view(self, take: Callable[[torch.Tensor], Any]) -> Any:
-        """Views are read-only too, or `weight[0] = 0` would write to a temporary."""
-        like = take(self._like())
+        """Views are lazy too, or `weight[0] = 0` would write to a temporary."""
+        like, reference, steps = take(self._like()), self.reference.for_view(), (*self._steps, take)
         if isinstance(like, torch.Tensor):
-            return ReadOnlyWeight(lambda: take(self._decode()), like, self.device)
-        pieces = functools.cache(lambda: take(self._decode()))
+            return LazyWeight(reference, steps, like)
+        reference = reference.decoding_once()  # Or a loop over the rows would decode all for each.
         return [
-            ReadOnlyWeight(functools.partial(lambda i: pieces()[i], i), piece, self.device)
+            LazyWeight(reference, (*steps, operator.itemgetter(i)), piece)
             for i, piece in enumerate(like)
         ]
 
     @property
     def data(self) -> torch.Tensor:
-        return self
+        return LazyWeight(self.reference.for_view(), self._steps, self._like())
 
     @data.setter
     def data(self, value: torch.Tensor) -> None:
-        refuse_write()
+        if not self.reference.is_parameter:
+            _refuse("have the `.data` of one of its views set")
+        is_whole = isinstance(value, LazyWeight) and value.is_whole
+        if is_whole and value.reference.key == self.reference.key:  # type: ignore[attr-defined]
+            return  # `weight.data += x` ends in this, once it has written.
+        self.reference.set_data(value)
+        set_tensor_data(self, LazyWeight(self.reference))
 
     @property
     def requires_grad(self) -> bool:
@@ -96,31 +157,45 @@ class ReadOnlyWeight(torch.Tensor):
     @requires_grad.setter
     def requires_grad(self, wanted: bool) -> None:
         if wanted:
-            refuse_write()
+            raise RuntimeError(
+                "A compressed weight cannot be trained. Train a LoRA adapter, or call "
+                "model.dequantize() first."
+            )
+        if self.on_freeze is not None:
+            self.on_freeze()
 
-    def requires_grad_(self, requires_grad: bool = True) -> "ReadOnlyWeight":
+    def requires_grad_(self, requires_grad: bool = True) -> "LazyWeight":
         self.requires_grad = requires_grad
         return self
 
-    def data_ptr(self) -> int:
-        raise RuntimeError("A compressed weight has no dense memory. Use weight.clone().")
+    def data_ptr(self) -> Any:
+        return _Address(self.reference.key[0], int(self.storage_offset()))
 
     def tolist(self) -> Any:
-        return self._decode().tolist()
+        return self.decode().tolist()
 
     def numpy(self, *, force: bool = False) -> Any:
-        array = self._decode().numpy(force=force)
+        array = self.decode().numpy(force=force)
         array.flags.writeable = False
         return array
 
     def __format__(self, spec: str) -> str:
-        return format(self._decode(), spec)
+        return format(self.decode(), spec)
 
     def __deepcopy__(self, memo: Any) -> torch.Tensor:
-        return self._decode().clone()
+        return self.decode().clone()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self._decode().__reduce_ex__(protocol)
+        return self.decode().__reduce_ex__(protocol)
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return f"ReadOnlyWeight({list(self.shape)}, dtype={self.dtype}, device={self.device})"
+        return f"LazyWeight({list(self.shape)}, dtype={self.dtype}, device={self.device})"
+
+
+def _written_by(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    return [
+        leaf
+        for i, argument in enumerate(schema_of(op).arguments)
+        if argument.alias_info is not None and argument.alias_info.is_write
+        for leaf in tree_leaves(args[i] if i < len(args) else kwargs.get(argument.name))
+    ]

@@ -65,8 +65,9 @@ def test_a_new_kind_is_compressed_and_restored():
     assert "0.kernel" not in model.state_dict() and slot.module.route("kernel") == "decode"
     assert_same_bits(model(x), dense(x))
     assert_same_bits(pickle.loads(pickle.dumps(model))(x), dense(x))
-    with pytest.raises(RuntimeError, match="read-only"):
-        slot.module.kernel.zero_()
+    for own in (model, dense):
+        own[0].kernel.data[0] = 1
+    assert_same_bits(model(x), dense(x))
 
     slot.restore()
     assert type(slot.module) is Projection and vars(slot.module).keys() == vars(dense[0]).keys()

@@ -145,34 +145,6 @@ def test_weight_describes_itself_without_decoding(monkeypatch):
         assert weight.device.type == "cpu" and not weight.requires_grad
 
 
-@pytest.mark.parametrize("mode", ["no_grad", "inference"])
-@pytest.mark.parametrize(
-    "write",
-    [
-        "layer.weight.add_(1)",
-        "layer.weight += 1",
-        "layer.weight.data += 1",
-        "layer.weight.data = new",
-        "layer.weight.data.copy_(new)",
-        "layer.weight = torch.nn.Parameter(new)",
-        "layer.weight[0] = 0",
-        "layer.weight[new > 0] = 0",
-        "layer.weight.detach().t()[1].zero_()",
-        "layer.weight.reshape(-1).zero_()",
-        "layer.weight.chunk(2)[0].zero_()",
-        "torch.add(new, new, out=layer.weight)",
-        "torch._foreach_add_([layer.weight], 1)",
-        "torch.nn.init.normal_(layer.weight)",
-        "layer.weight.requires_grad = True",
-        "layer.weight.requires_grad_()",
-    ],
-)
-def test_no_write_to_the_weight_is_lost_silently(write, mode):
-    names = {"torch": torch, "layer": twins()[1], "new": normal((20, 48))}
-    with MODES[mode](), pytest.raises(RuntimeError, match=r"read-only.*dequantize\(\)"):
-        exec(write, names)
-
-
 @pytest.mark.parametrize("kind", KINDS)
 def test_casting_copying_and_restoring(kind):
     dense, layer = twins(kind)

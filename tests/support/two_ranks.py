@@ -3,6 +3,7 @@
 import sys
 import tempfile
 
+import peft
 import pytest
 import torch
 import transformers as tf
@@ -11,7 +12,7 @@ from transformers.distributed import DistributedConfig
 import hf_sparse
 from hf_sparse import FormatError, SparseConfig, report
 from hf_sparse.nn.slots import compressed_slots
-from tests.support.models import RELEASED, formats, outputs
+from tests.support.models import QUERY, RELEASED, formats, outputs
 from tests.support.tensors import assert_same_bits
 
 
@@ -73,9 +74,31 @@ def check_data_parallel(dense_folder, saved):
     assert_same_bits(*gradients)
 
 
+def check_lora(dense_folder, saved):
+    """Each rank has its own tokens, so the adapters agree only if their gradients were shared."""
+    tokens, adapters = torch.arange(3, 10)[None] + 7 * torch.distributed.get_rank(), []
+    for folder in (dense_folder, saved):
+        torch.manual_seed(0)
+        model = peft.get_peft_model(
+            hf_sparse.load(folder), peft.LoraConfig(target_modules=["q_proj"])
+        )
+        parallel = torch.nn.parallel.DistributedDataParallel(model)
+        optimizer = torch.optim.SGD(model.parameters(), 1)
+        for _ in range(2):
+            optimizer.zero_grad()
+            parallel(input_ids=tokens, labels=tokens).loss.backward()
+            optimizer.step()
+        adapters.append(model.base_model.model.get_submodule(QUERY).lora_B.default.weight.detach())
+    torch.distributed.all_gather(of_ranks := [adapters[1].clone() for _ in range(2)], adapters[1])
+    assert adapters[0].any()
+    for adapter in of_ranks:
+        assert_same_bits(adapter, adapters[0])
+
+
 def main(*folders):
     for dense_folder, saved in zip(folders[::2], folders[1::2], strict=True):
         check(dense_folder, saved)
+        check_lora(dense_folder, saved)
         if "experts" not in "".join(formats(hf_sparse.load(saved))):  # Some get no gradient.
             check_data_parallel(dense_folder, saved)
     for name in ("llama", "mixtral"):

@@ -1,12 +1,54 @@
 """Makes the methods of a compressed Transformers model do what those of the dense one do."""
 
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
 from transformers import PreTrainedModel
 
 from hf_sparse.hosts.transformers.devices import guard_moves
-from hf_sparse.hosts.transformers.peft import guard_experts
+from hf_sparse.hosts.transformers.ties import renew_ties
+from hf_sparse.model.state import dense_view
+from hf_sparse.model.training import watch_training
+from hf_sparse.nn.marker import settle_marker
+from hf_sparse.nn.module import CompressedModule
+from hf_sparse.nn.slots import Slot, compressed_slots
+from hf_sparse.patches import wrap_method
 
 
 def equip(model: PreTrainedModel) -> None:
     """Comes once the model holds its compressed weights."""
-    guard_experts(model)
+    for slot in compressed_slots(model).values():
+        settle_marker(slot.module)
+    watch_training(model)
     guard_moves()
+
+
+def _count_weights(count: Callable[..., int], model: Any, *args: Any, **kwargs: Any) -> int:
+    return count(dense_view(model) if compressed_slots(model) else model, *args, **kwargs)
+
+
+def _tie_weights(
+    tie: Callable[..., None], model: Any, missing_keys: Any = None, *args: Any, **kwargs: Any
+) -> None:
+    if missing_keys is None and compressed_slots(model):  # A load keeps its own ties current.
+        renew_ties(model)
+    tie(model, missing_keys, *args, **kwargs)
+
+
+def _resize_head(
+    resize: Callable[..., nn.Module], model: Any, old_lm_head: nn.Module, *args: Any, **kwargs: Any
+) -> nn.Module:
+    """Transformers makes a new, dense layer for a head of another size."""
+    head = resize(model, old_lm_head, *args, **kwargs)
+    if isinstance(old_lm_head, CompressedModule) and head is not old_lm_head:
+        weight = Slot(head).weight
+        Slot(head).compress(Slot(old_lm_head).stored, weight.dtype, old_lm_head.matmul)
+        head.weight = weight
+    return head
+
+
+# These are set now and not in `equip`, since a model may come from a pickle.
+wrap_method(PreTrainedModel, "num_parameters", _count_weights)
+wrap_method(PreTrainedModel, "tie_weights", _tie_weights)
+wrap_method(PreTrainedModel, "_get_resized_lm_head", _resize_head)

@@ -9,9 +9,9 @@ from transformers import PreTrainedConfig
 
 from hf_sparse.checkpoint.config_guard import WEIGHTS_KEY, guarded, is_guard, real_name, unguarded
 from hf_sparse.formats import DENSE
-from hf_sparse.hosts.transformers.patches import wrap_class_method, wrap_method
 from hf_sparse.hosts.transformers.save_internals import ignores_mismatched_sizes
 from hf_sparse.model.settings import CONFIG_KEY, ours_among
+from hf_sparse.patches import wrap_class_method, wrap_method
 
 
 def guard_config_files() -> None:

@@ -8,7 +8,8 @@ from transformers.pytorch_utils import Conv1D
 
 from hf_sparse.nn.kinds import LayerKind, register
 from hf_sparse.nn.layers import CompressedLayer
-from hf_sparse.nn.module import CompressedModule, transpose
+from hf_sparse.nn.module import CompressedModule
+from hf_sparse.nn.writing import transpose
 
 
 class CompressedConv1D(CompressedLayer, Conv1D):

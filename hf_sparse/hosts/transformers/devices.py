@@ -11,8 +11,8 @@ import torch
 from transformers import PreTrainedModel
 
 from hf_sparse.backend import check_placement
-from hf_sparse.hosts.transformers.patches import wrap_method
 from hf_sparse.nn.slots import compressed_slots
+from hf_sparse.patches import wrap_method
 
 
 def check_device_map(device_map: Mapping[str, Any] | str | None) -> None:

@@ -20,10 +20,10 @@ from hf_sparse.hosts.transformers.bare_errors import explained
 from hf_sparse.hosts.transformers.config import SparseConfig
 from hf_sparse.hosts.transformers.config_limits import check_counts
 from hf_sparse.hosts.transformers.load import load_checkpoint
-from hf_sparse.hosts.transformers.patches import wrap_class_method, wrap_method
 from hf_sparse.hosts.transformers.pretrained import location_of, open_checkpoint
 from hf_sparse.interop.recognition import FOREIGN_KEYS, recognise
 from hf_sparse.model.settings import CONFIG_KEY, ours_among
+from hf_sparse.patches import wrap_class_method, wrap_method
 
 
 def _from_pretrained(

@@ -20,6 +20,7 @@ from hf_sparse.hosts.transformers.internals import experts_implementation, is_ex
 from hf_sparse.nn.functional import DECODE, FUSED, IN_KERNEL
 from hf_sparse.nn.fused import MOST_ROWS_ON_GPU, runs_triton, why_not_fused
 from hf_sparse.nn.kinds import LayerKind, register
+from hf_sparse.nn.marker import MARKER
 from hf_sparse.nn.module import (
     CompressedModule,
     joined_class,
@@ -126,7 +127,7 @@ class CompressedExperts(CompressedModule):
         )
 
     def _dense_parameters(self) -> dict[str, Any]:
-        held = {key for names in self._payload_names.values() for _, key in names}
+        held = {key for names in self._payload_names.values() for _, key in names} | {MARKER}
         return {n: p for n, p in self._parameters.items() if p is not None and n not in held}
 
     def _for_kernels(

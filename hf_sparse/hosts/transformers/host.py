@@ -20,9 +20,6 @@ from hf_sparse.nn.slots import compressed_slots
 
 _CLASSIFIER = re.compile(r"(classifier|classification_head|score)\.")
 
-# By model type, these are the layers whose weights the model's own forward pass changes in place.
-_REWRITTEN = {"rwkv": (".attention.output.weight", ".feed_forward.value.weight")}
-
 
 class TransformersHost(Host):
     model_class = PreTrainedModel
@@ -38,10 +35,6 @@ class TransformersHost(Host):
 
     def declared_ties(self, model: PreTrainedModel) -> Mapping[str, str]:
         return getattr(model, "all_tied_weights_keys", {})
-
-    def why_unfit(self, model: PreTrainedModel, weight: str) -> str | None:
-        is_rewritten = weight.endswith(_REWRITTEN.get(model.config.model_type, ()))
-        return "the model rescales it in place" if is_rewritten else None
 
     def prepare(self, model: PreTrainedModel) -> None:
         if not isinstance(getattr(model, "hf_quantizer", None), SparseQuantizer | None):

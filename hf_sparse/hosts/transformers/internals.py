@@ -126,6 +126,11 @@ def expect_unused(model: PreTrainedModel, name: str) -> None:
     model._keys_to_ignore_on_load_unexpected = patterns
 
 
+def own_ties(model: PreTrainedModel) -> dict[str, str]:
+    """These may be patterns, unless `set_own_ties` has set them."""
+    return _private(model, "_tied_weights_keys") or {}
+
+
 def set_own_ties(model: PreTrainedModel, ties: dict[str, str]) -> None:
     """These are what a later `tie_weights()`, and saving, go by."""
     _private(model, "_tied_weights_keys")

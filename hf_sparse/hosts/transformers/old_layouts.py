@@ -13,13 +13,13 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from hf_sparse.checkpoint.payloads import Found
-from hf_sparse.checkpoint.spill import spill
-from hf_sparse.formats import CompressedTensor, upgrade
-from hf_sparse.hosts.transformers.accelerate_internals import (
+from hf_sparse.accelerate_internals import (
     forget_tied_addresses,
     replace_offloaded,
 )
+from hf_sparse.checkpoint.payloads import Found
+from hf_sparse.checkpoint.spill import spill
+from hf_sparse.formats import CompressedTensor, upgrade
 from hf_sparse.hosts.transformers.ties import tie_payloads, untie_payloads
 from hf_sparse.nn.module import payload_name
 from hf_sparse.nn.slots import Slot, compressed_slots

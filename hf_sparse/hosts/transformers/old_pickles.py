@@ -5,6 +5,7 @@ import sys
 from types import ModuleType
 from typing import Any
 
+from hf_sparse.hosts.transformers import peft
 from hf_sparse.hosts.transformers.conv1d import CompressedConv1D
 from hf_sparse.nn import layers
 
@@ -27,6 +28,14 @@ _MOVED = {
 }
 
 
+class _ExpertGuard:
+    """A forward hook of earlier releases. Its check now comes when an adapter is added."""
+
+    def __init__(self, *_: Any) -> None: ...
+
+    def __call__(self, *_: Any) -> None: ...
+
+
 class _OldModule(ModuleType):
     def __getattr__(self, name: str) -> Any:
         if place := _MOVED[self.__name__.removeprefix("hf_sparse.")].get(name):
@@ -36,4 +45,6 @@ class _OldModule(ModuleType):
 
 for _name in _MOVED:
     sys.modules[f"hf_sparse.{_name}"] = _OldModule(f"hf_sparse.{_name}")
-vars(layers)["CompressedConv1D"] = CompressedConv1D  # This one left a module that is still there.
+# These have left modules that are still there.
+vars(layers)["CompressedConv1D"] = CompressedConv1D
+vars(peft)["_ExpertGuard"] = _ExpertGuard

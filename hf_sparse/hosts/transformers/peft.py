@@ -1,39 +1,68 @@
-"""Refuses an adapter for compressed experts. PEFT would leave that part out, and only warn."""
+"""Adapts the two places where PEFT looks for a weight among a model's parameters."""
 
-import weakref
+import functools
+from collections.abc import Callable
 from typing import Any
 
-from transformers import PreTrainedModel
+from torch import nn
 
+from hf_sparse.hosts.transformers.ties import submodels
+from hf_sparse.model.state import dense_parameters
 from hf_sparse.nn.slots import compressed_slots
+from hf_sparse.patches import wrap_method
 
 
-def guard_experts(model: PreTrainedModel) -> None:
-    """Puts the check on the base model, because PEFT calls the outer one past its hooks."""
-    if not all(slot.attribute == "weight" for slot in compressed_slots(model).values()):
-        model.base_model.register_forward_pre_hook(_ExpertGuard(model))
+def prepare_peft() -> None:
+    from peft import PeftModel
+    from peft.tuners.tuners_utils import BaseTuner
+
+    wrap_method(BaseTuner, "inject_adapter", _inject_whole_adapter)
+    wrap_method(PeftModel, "_setup_prompt_encoder", _find_embeddings)
 
 
-class _ExpertGuard:
-    def __init__(self, model: PreTrainedModel | None) -> None:
-        # With a strong reference, only the garbage collector could free the model. Its base may
-        # outlive it, and the reference then leads nowhere.
-        self._model = weakref.ref(self if model is None else model)
+def _inject_whole_adapter(
+    inject: Callable[..., Any],
+    tuner: Any,
+    model: nn.Module,
+    adapter_name: str,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """PEFT would leave out the part of an adapter that names a compressed weight, and only warn.
 
-    def __reduce__(self) -> Any:
-        return _ExpertGuard, (None if self._model() is self else self._model(),)
+    The check comes afterwards, since PEFT turns some `target_modules` into `target_parameters`.
+    """
+    try:
+        return inject(tuner, model, adapter_name, *args, **kwargs)
+    finally:  # If no target is left, PEFT raises an error of its own that misses the cause.
+        config = tuner.peft_config.get(adapter_name)
+        for target in getattr(config, "target_parameters", None) or ():
+            _refuse_compressed(model, target)
 
-    def __call__(self, *_: Any) -> None:
-        model: Any = self._model()
-        for config in getattr(model, "peft_config", {}).values():
-            for target in getattr(config, "target_parameters", None) or ():
-                _refuse_compressed(model, target)
 
-
-def _refuse_compressed(model: PreTrainedModel, target: str) -> None:
+def _refuse_compressed(model: nn.Module, target: str) -> None:
     for name, slot in compressed_slots(model).items():
-        if slot.attribute != "weight" and f".{name}".endswith(f".{target}"):
-            raise RuntimeError(
-                f"The adapter targets {name}, but PEFT cannot adapt compressed experts. Load the "
-                'model with ignore=["re:.*experts"], or call model.dequantize() before adding it.'
-            )
+        if not f".{name}".replace(".base_layer", "").endswith(f".{target}"):
+            continue
+        if slot.attribute == "weight":
+            what, pattern = "a compressed weight", f"re:.*{target.removesuffix('.weight')}"
+            other_way = "name the layer in target_modules"
+        else:
+            what, pattern, other_way = "compressed experts", "re:.*experts", "leave them out"
+        raise RuntimeError(
+            f"The adapter's target_parameters name {name}, but PEFT cannot adapt {what} that way. "
+            f'Load the model with ignore=["{pattern}"], call model.dequantize() before adding '
+            f"the adapter, or {other_way}."
+        )
+
+
+def _find_embeddings(set_up: Callable[..., Any], tuned: Any, *args: Any, **kwargs: Any) -> Any:
+    """Prompt tuning takes the first parameter with a row for each token to be the embeddings."""
+    parts = [part for part in submodels(tuned.base_model) if compressed_slots(part)]
+    for part in parts:
+        vars(part)["named_parameters"] = functools.partial(dense_parameters, part)
+    try:
+        return set_up(tuned, *args, **kwargs)
+    finally:
+        for part in parts:
+            del vars(part)["named_parameters"]

@@ -19,9 +19,10 @@ from hf_sparse.checkpoint.variants import MAIN
 from hf_sparse.hosts.transformers import internals, save_folder, save_internals
 from hf_sparse.hosts.transformers.config import SparseConfig, saved_settings
 from hf_sparse.hosts.transformers.nested_models import compressed_parts
-from hf_sparse.hosts.transformers.patches import wrap_method
 from hf_sparse.hosts.transformers.save import conversions_to_undo, names_in_files
+from hf_sparse.hosts.transformers.ties import tie_payloads
 from hf_sparse.nn.module import CompressedModule
+from hf_sparse.patches import wrap_method
 
 _MARK = "_hf_sparse_was_compressed"
 _SIGNATURE = inspect.signature(PreTrainedModel.save_pretrained)
@@ -43,6 +44,7 @@ def _save_pretrained(
 ) -> Any:
     if not _is_ours(model) or internals.has_adapter(model):  # Only an adapter itself is saved.
         return save(model, *args, **kwargs)
+    tie_payloads(model)  # A write may have given a tied weight other parts.
     given = _SIGNATURE.bind(model, *args, **kwargs).arguments
     options = {key: value for key, value in list(given.items())[1:] if key != "kwargs"}
     options |= given.get("kwargs", {})

@@ -6,12 +6,15 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
+from hf_sparse.accelerate_internals import is_offloaded
 from hf_sparse.checkpoint.payloads import possible_payloads
 from hf_sparse.checkpoint.tensors import Lazy, Tensors
 from hf_sparse.hosts.transformers import internals
+from hf_sparse.model.state import dense_view
 from hf_sparse.model.ties import payload_identity
+from hf_sparse.model.training import stop_watching
 from hf_sparse.nn.module import payload_name
-from hf_sparse.nn.slots import compressed_slots, weight_slots
+from hf_sparse.nn.slots import Slot, compressed_slots, weight_slots
 
 
 def submodels(model: nn.Module) -> list[PreTrainedModel]:
@@ -23,7 +26,7 @@ def untie(model: PreTrainedModel, names: Collection[str]) -> None:
     for prefix, part in model.named_modules() if names else ():
         if isinstance(part, PreTrainedModel):
             own = {name.removeprefix(f"{prefix}.") for name in names if name.startswith(prefix)}
-            ties = part.get_expanded_tied_weights_keys(all_submodels=False)
+            ties = _expanded_ties(part)
             internals.set_own_ties(part, {a: b for a, b in ties.items() if a not in own})
             for name in own:
                 part.all_tied_weights_keys.pop(name, None)
@@ -52,21 +55,63 @@ def tie_payloads(model: PreTrainedModel) -> None:
     untie_payloads(model)  # A weight may have had other parts before.
     for part in submodels(model):
         slots = compressed_slots(part).items()
-        _rename_ties(part, {n: [payload_name(n, p) for p in s.stored.payloads] for n, s in slots})
+        names = {n: [payload_name(n, p) for p in s.stored.payloads] for n, s in slots}
+        if names.keys() & (own := _expanded_ties(part) if names else {}).keys():
+            internals.set_own_ties(part, _renamed(own, names))
+        part.all_tied_weights_keys = _renamed(part.all_tied_weights_keys, names)
 
 
 def untie_payloads(model: PreTrainedModel) -> None:
     """Undoes `tie_payloads`, so that the ties go by the weights' own names again."""
     for part in submodels(model):
-        ties = part.all_tied_weights_keys
-        if named := possible_payloads({*ties, *ties.values()}):
+        own, every = internals.own_ties(part), part.all_tied_weights_keys
+        if named := possible_payloads({*own, *own.values(), *every, *every.values()}):
             slots = weight_slots(part)
-            _rename_ties(part, {key: [owner] for key, owner, _ in named if owner in slots})
+            names = {key: [owner] for key, owner, _ in named if owner in slots}
+            if names.keys() & own.keys():
+                internals.set_own_ties(part, _renamed(own, names))
+            part.all_tied_weights_keys = _renamed(every, names)
+
+
+def renew_ties(model: PreTrainedModel) -> None:
+    """Makes each tied pair compressed alike, or dense, after one of the two was replaced."""
+    untie_payloads(model)
+    for part in submodels(model):
+        for names in _expanded_ties(part).items():
+            _hold_alike(*(_slot_named(part, name) for name in names))
+    tie_payloads(model)
+
+
+def _slot_named(model: nn.Module, name: str) -> Slot:
+    owner, _, attribute = name.rpartition(".")
+    return Slot(model.get_submodule(owner), attribute)
+
+
+def _hold_alike(target: Slot, source: Slot) -> None:
+    can_share = target.is_transposed == source.is_transposed
+    if source.is_compressed and can_share and (target.is_compressed or target.is_replaceable):
+        stored, dtype = source.stored, source.module.compute_dtype
+        if not target.is_compressed:
+            target.compress(stored, dtype, source.module.matmul)
+        # accelerate brings an offloaded module's own payloads back by their names.
+        if not is_offloaded(target.module):
+            target.module.hold(target.attribute, stored, dtype)
+        return
+    if source.is_compressed:
+        source.restore()
+    if target.is_compressed:
+        target.restore(source.module.get_parameter(source.attribute))
+
+
+def _expanded_ties(part: PreTrainedModel) -> dict[str, str]:
+    """The ties that the model itself declares, with its patterns matched to the dense names."""
+    return dense_view(part).get_expanded_tied_weights_keys(all_submodels=False)
 
 
 def restore_weights(model: PreTrainedModel) -> None:
     """Makes the compressed weights dense again, and tied ones one parameter."""
     untie_payloads(model)
+    stop_watching(model)
     # These are found first, because a payload that has been freed may leave its id to another.
     identities = {slot: payload_identity(slot) for slot in compressed_slots(model).values()}
     restored: dict[int, nn.Parameter] = {}
@@ -74,12 +119,11 @@ def restore_weights(model: PreTrainedModel) -> None:
         restored[identities[slot]] = slot.restore(restored.get(identities[slot]))
 
 
-def _rename_ties(part: PreTrainedModel, renamed: Mapping[str, list[str]]) -> None:
-    def rename(ties: Mapping[str, str]) -> dict[str, str]:
-        pairs = ((renamed.get(a, [a]), renamed.get(b, [b])) for a, b in ties.items())
-        return {a: b for targets, sources in pairs for a, b in zip(targets, sources, strict=True)}
-
-    if renamed.keys() & part.all_tied_weights_keys.keys():
-        if own := rename(part.get_expanded_tied_weights_keys(all_submodels=False)):
-            internals.set_own_ties(part, own)
-        part.all_tied_weights_keys = rename(part.all_tied_weights_keys)
+def _renamed(ties: Mapping[str, str], names: Mapping[str, list[str]]) -> dict[str, str]:
+    """A pair whose two sides have other parts is no longer tied, and keeps its names."""
+    renamed: dict[str, str] = {}
+    for target, source in ties.items():
+        targets, sources = names.get(target, [target]), names.get(source, [source])
+        is_alike = len(targets) == len(sources) and (target in names) == (source in names)
+        renamed |= zip(targets, sources, strict=True) if is_alike else {target: source}
+    return renamed

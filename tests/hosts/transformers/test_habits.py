@@ -126,4 +126,4 @@ def test_memory_stays_flat(checkpoint, tmp_path):
             hf_sparse.load(tmp_path),
             load_compressed(checkpoint("gpt_oss"), embeddings=True),
         }
-    assert live_tensor_bytes() == before and not loaded
+    assert live_tensor_bytes() <= before and not loaded

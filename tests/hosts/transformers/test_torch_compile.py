@@ -2,7 +2,7 @@ import pytest
 import torch
 import transformers as tf
 
-from tests.support.models import formats, load_compressed
+from tests.support.models import formats, load_compressed, model_class, outputs
 from tests.support.tensors import assert_same_bits
 
 
@@ -40,3 +40,16 @@ def test_one_graph_with_a_static_cache(architecture, settings, checkpoint):
     is_fused, tied = "matmul" in settings, "embeddings" in settings
     assert graphs[0].count("torch.ops.hf_sparse.") == len(formats(model)) + tied
     assert ("hf_sparse.multiply" in graphs[0]) == is_fused != ("hf_sparse.decode" in graphs[0])
+
+
+@pytest.mark.parametrize("architecture", ["t5", "mamba"])
+@torch.no_grad()
+def test_one_graph_for_a_model_that_reads_its_weights(architecture, checkpoint):
+    torch.compiler.reset()
+    model = load_compressed(checkpoint(architecture), model_class(architecture), embeddings=True)
+    expected = outputs(model)
+    model.config.use_cache = False
+    model.forward = torch.compile(model.forward, fullgraph=True, backend="aot_eager")
+    found = outputs(model)
+    assert type(found) is torch.Tensor
+    assert_same_bits(found, expected)

@@ -110,12 +110,6 @@ def test_reloading_in_another_dtype_converts_values_not_bits(cls, dtype, checkpo
     assert_same_bits(outputs(reloaded), outputs(cls.from_pretrained(source, dtype=dtype)))
 
 
-def test_merging_into_a_weight_raises(checkpoint):
-    model = load_compressed(checkpoint())
-    with pytest.raises(RuntimeError, match=r"dequantize\(\)"):
-        model.get_submodule(QUERY).weight.data += torch.ones(64, 64)
-
-
 def test_t5_sees_a_float_weight_in_the_dtype_it_keeps(checkpoint, tmp_path):
     """It casts activations to `wo.weight.dtype`, and keeps `wo` in float32 under float16."""
     source, cls, half = checkpoint("t5", torch.float32), model_class("t5"), {"dtype": torch.float16}

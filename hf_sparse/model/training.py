@@ -1,0 +1,81 @@
+"""Warns when an optimizer is meant to train a whole model, whose compressed layers cannot learn.
+
+The loss still falls, since norms, biases and embeddings do, so nothing else would show it.
+"""
+
+import functools
+import weakref
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from hf_sparse.accelerate_internals import is_offloaded
+from hf_sparse.errors import warn
+from hf_sparse.nn.marker import MARKER
+from hf_sparse.nn.module import CompressedModule
+
+_WATCH = "_hf_sparse_watch"
+
+_MODELS: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
+_CHECKED: "weakref.WeakSet[torch.optim.Optimizer]" = weakref.WeakSet()
+
+
+def watch_training(model: nn.Module) -> None:
+    vars(model)[_WATCH] = _Watch(model)
+
+
+def stop_watching(model: nn.Module) -> None:
+    vars(model).pop(_WATCH, None)
+    _MODELS.discard(model)
+
+
+class _Watch:
+    """It lives on a model so that the model's copies and pickles are watched too."""
+
+    def __init__(self, model: nn.Module | None) -> None:
+        # With a strong reference, only the garbage collector could free the model.
+        self._model = None if model is None else weakref.ref(model)
+        if model is not None:
+            _MODELS.add(model)
+            _hook_optimizers()
+
+    def __reduce__(self) -> Any:
+        return _Watch, (self._model and self._model(),)
+
+
+@functools.cache
+def _hook_optimizers() -> None:
+    register_optimizer_step_pre_hook(_check_first_step)
+
+
+def _check_first_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    if torch.compiler.is_compiling() or optimizer in _CHECKED:
+        return
+    _CHECKED.add(optimizer)
+    held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+    untrained = {layer for model in list(_MODELS) for layer in _meant_to_learn(model, held)}
+    for layer in untrained:  # They are frozen in effect, and this makes the warning come once.
+        layer.freeze_weights()
+    if untrained:
+        warn(
+            f"{len(untrained)} compressed layers get no gradient, so this optimizer trains only "
+            "the rest of the model. To fine-tune them, add a LoRA adapter with PEFT, or call "
+            "model.dequantize() before making the optimizer. If they are meant to stay as they "
+            "are, call requires_grad_(False) on them."
+        )
+
+
+def _meant_to_learn(model: nn.Module, held: set[int]) -> list[CompressedModule]:
+    """Returns the compressed layers that the optimizer would have trained, had they been dense."""
+    # Trainers leave out what requires no gradient, so holding all else counts as holding these.
+    trainable = {id(parameter) for parameter in model.parameters() if parameter.requires_grad}
+    is_for_all = bool(trainable) and trainable <= held
+    return [
+        layer
+        for layer in model.modules()
+        if isinstance(layer, CompressedModule)
+        and not (layer.is_frozen or is_offloaded(layer))
+        and (is_for_all or id(layer._parameters[MARKER]) in held)
+    ]

@@ -1,0 +1,220 @@
+"""Encodes a weight that was changed, and hands it to all that share the old one.
+
+Tied modules and the lazy tensors that stand for a weight do not know of one another. They are
+found as torch's own aliases would be: by the memory that they have in common.
+"""
+
+import contextlib
+import dataclasses
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+from torch import nn
+
+from hf_sparse.accelerate_internals import keep_onloaded
+from hf_sparse.backend import check_placement
+from hf_sparse.bits.views import Spec, count_nonzero, dtype_name, have_same_bits, matrix_shape
+from hf_sparse.errors import FormatError
+from hf_sparse.formats import AUTO, FORMATS, CompressedTensor, try_compress
+from hf_sparse.nn.functional import FUSED
+from hf_sparse.torch_internals import never_compiled
+
+# These take any values. The first that has a weight's dtype serves when none saves anything.
+_LAST_RESORTS = ("huffman", "bitmask")
+
+_LOCK = threading.Lock()
+_MODULES: "weakref.WeakSet[Any]" = weakref.WeakSet()
+_REFERENCES: "weakref.WeakSet[Reference]" = weakref.WeakSet()
+
+Holders = list[tuple[Any, str]]  # Each is a compressed module and the name of its weight.
+
+
+def track(module: nn.Module) -> None:
+    """Makes a compressed module one of those that a write can reach."""
+    with _LOCK:
+        _MODULES.add(module)
+
+
+def transpose(matrices: torch.Tensor) -> torch.Tensor:
+    return matrices.mT.clone(memory_format=torch.contiguous_format)
+
+
+def to_dense(decoded: torch.Tensor, dtype: torch.dtype, transposed: bool = False) -> torch.Tensor:
+    """Returns a decoded weight in the dtype and orientation that the dense module gives it."""
+    decoded = decoded if decoded.dtype == dtype else decoded.to(dtype)
+    return transpose(decoded) if transposed else decoded
+
+
+class Reference:
+    """The weight that a lazy tensor stands for.
+
+    One that `is_parameter` follows when `.data` is set. Any other is like a view, and then keeps
+    the old values.
+    """
+
+    def __init__(
+        self, stored: CompressedTensor, dtype: torch.dtype, transposed: bool, is_parameter: bool
+    ) -> None:
+        self.stored, self.dtype, self.transposed = stored, dtype, transposed
+        self.is_parameter = is_parameter
+        self._decodes_once = False
+        self._decoded: tuple[CompressedTensor, torch.Tensor] | None = None
+        with _LOCK:
+            _REFERENCES.add(self)
+
+    def for_view(self) -> "Reference":
+        if not self.is_parameter:
+            return self
+        return Reference(self.stored, self.dtype, self.transposed, is_parameter=False)
+
+    @property
+    def key(self) -> tuple[int, torch.dtype, bool]:
+        """Returns what is equal for two references that decode to the same tensor."""
+        return id(_first(self.stored)), self.dtype, self.transposed
+
+    def decoding_once(self) -> "Reference":
+        """Returns a reference that keeps its decoded weight, for many views to share."""
+        reference = Reference(self.stored, self.dtype, self.transposed, is_parameter=False)
+        reference._decodes_once = True
+        return reference
+
+    def decode(self, to_write: bool = False) -> torch.Tensor:
+        stored = self.stored
+        if self._decoded is not None and self._decoded[0] is stored and not to_write:
+            return self._decoded[1]
+        dense = to_dense(stored.decompress(), self.dtype, self.transposed)
+        self._decoded = (stored, dense) if self._decodes_once and not to_write else None
+        return dense
+
+    def check_writable(self) -> None:
+        if self.stored.device.type == "meta":
+            raise RuntimeError(
+                "This compressed weight is offloaded or not loaded, so a write to it would be "
+                "lost. Write inside accelerate.utils.align_module_device(layer), or load the "
+                "model without offloading."
+            )
+
+    def write(self, dense: torch.Tensor) -> None:
+        """Does what a write in place does: every alias of the weight gets the new values."""
+        self._change(dense, _shares_memory, lambda reference: True)
+
+    def set_data(self, dense: torch.Tensor) -> None:
+        """Does what setting a parameter's `.data` does."""
+        self.check_writable()
+        self._change(dense, _is_same, lambda reference: reference.is_parameter)
+
+    @never_compiled
+    def _change(
+        self,
+        dense: torch.Tensor,
+        is_shared: Callable[[CompressedTensor, CompressedTensor], bool],
+        follows: Callable[["Reference"], bool],
+    ) -> None:
+        old, dtype = self.stored, self.dtype
+        with _LOCK:
+            modules, references = list(_MODULES), list(_REFERENCES)
+        holders = [
+            (module, name)
+            for module in modules
+            for name in vars(module).get("_held", ())
+            if is_shared(module.stored(name), old)
+        ]
+        if all(module.compute_dtype != self.dtype for module, _ in holders):
+            _refuse_stale()
+        new = _give(holders, dense, self.transposed)
+        for reference in references:
+            if follows(reference) and is_shared(reference.stored, old):
+                reference.stored = new
+                reference.dtype = dense.dtype if reference.dtype == dtype else reference.dtype
+
+
+@never_compiled
+def assign(module: Any, name: str, value: object) -> None:
+    """Does what assigning a new parameter does, which leaves any tied module with the old one."""
+    _give([(module, name)], value, module.transposed)
+
+
+def _first(stored: CompressedTensor) -> torch.Tensor:
+    return next(iter(stored.payloads.values()))
+
+
+def _is_same(one: CompressedTensor, other: CompressedTensor) -> bool:
+    return _first(one) is _first(other)
+
+
+def _shares_memory(one: CompressedTensor, other: CompressedTensor) -> bool:
+    first, second = _first(one), _first(other)
+    return first is second or (
+        type(first) is type(second) is nn.Parameter
+        and first.device == second.device
+        and first.data_ptr() == second.data_ptr() != 0
+    )
+
+
+def _refuse_stale() -> NoReturn:
+    raise RuntimeError(
+        "The layer's weight has been replaced, cast, offloaded or dequantized since this tensor "
+        "was taken from it, so a write to it would be lost. Read the layer's weight again."
+    )
+
+
+def _give(holders: Holders, dense: Any, transposed: bool) -> CompressedTensor:
+    """Returns what the holders have now. If it raises, they have what they had."""
+    old = holders[0][0].stored(holders[0][1])
+    _check_value(dense, old, holders)
+    # Parameters that are made in inference mode could not take part in training later.
+    with torch.inference_mode(False), torch.no_grad():
+        is_fused = any(module.matmul == FUSED for module, _ in holders)
+        values = dense.detach().clone() if type(dense.data) is not torch.Tensor else dense.detach()
+        new = _encode_again(values.mT if transposed else values, old, is_fused)
+        for part, payload in new.payloads.items():
+            new.payloads[part] = nn.Parameter(payload.detach(), requires_grad=False)
+    for module, name in holders:
+        module.hold(name, new, dense.dtype)
+        keep_onloaded(module)
+    return new
+
+
+def _check_value(dense: object, old: CompressedTensor, holders: Holders) -> None:
+    remedy = "Call model.dequantize() first."
+    if not isinstance(dense, torch.Tensor):
+        raise TypeError(f"A compressed weight cannot be set to {type(dense).__name__}. {remedy}")
+    if dense.is_meta or dense.dim() != len(old.shape) or not dense.is_floating_point():
+        raise RuntimeError(
+            f"A compressed weight takes float values with {len(old.shape)} axes, not "
+            f"{Spec(dense.dtype, tuple(dense.shape))} on {dense.device}. {remedy}"
+        )
+    if any(len(own._held) > 1 and own.compute_dtype != dense.dtype for own, _ in holders):
+        raise RuntimeError(
+            f"The compressed weights of one module share a dtype, so one alone cannot become "
+            f"{dtype_name(dense.dtype)}. Cast the whole module with .to(dtype)."
+        )
+    check_placement(dense.device)
+
+
+def _encode_again(matrix: torch.Tensor, old: CompressedTensor, is_fused: bool) -> CompressedTensor:
+    """Returns `matrix` in the old format if that still suits it, and otherwise in the smallest."""
+    if matrix.dtype.itemsize > old.dtype.itemsize:  # The model was widened after it was loaded.
+        narrow = matrix.to(old.dtype)
+        matrix = narrow if have_same_bits(narrow.to(matrix.dtype), matrix) else matrix
+    is_comparable = (matrix.dtype, matrix.device) == (old.dtype, old.device)
+    # Some models clamp a weight at each step, which seldom changes it.
+    if is_comparable and have_same_bits(old.decompress(), matrix):
+        return dataclasses.replace(old, payloads={p: t.clone() for p, t in old.payloads.items()})
+
+    spec, kept = Spec(matrix.dtype, matrix_shape(matrix.shape)), None
+    if old.format in FORMATS:
+        with contextlib.suppress(FormatError):
+            if FORMATS[old.format].is_worth_trying(spec, count_nonzero(matrix)):
+                kept = try_compress(matrix, old.format)
+    if kept is not None and kept.nbytes < matrix.nbytes:
+        return kept
+    if found := try_compress(matrix, AUTO, is_fused) or kept:
+        return found
+    for name in _LAST_RESORTS:
+        if matrix.dtype in FORMATS[name].dtypes and (found := try_compress(matrix, name)):
+            return found
+    raise FormatError(f"No format holds {dtype_name(matrix.dtype)}. Call model.dequantize() first.")

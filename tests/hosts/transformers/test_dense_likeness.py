@@ -1,0 +1,175 @@
+"""A compressed model answers and changes as the dense one does."""
+
+import copy
+import pickle
+
+import accelerate
+import pytest
+import torch
+import transformers as tf
+from torch import nn
+
+import hf_sparse
+from hf_sparse import SparseConfig, report
+from hf_sparse.nn.marker import MARKER
+from tests.support.models import QUERY, formats, load_compressed, model_class, outputs
+from tests.support.tensors import assert_same_bits
+
+SMALL = {"vocab_size": 96, "hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+TOKENS = torch.arange(3, 17).view(2, 7)
+
+
+@pytest.fixture
+def twins(checkpoint):
+    def load(architecture, **settings):
+        cls, folder = model_class(architecture), checkpoint(architecture)
+        return cls.from_pretrained(folder), load_compressed(
+            folder, cls, embeddings=True, **settings
+        )
+
+    return load
+
+
+def assert_alike_also_when_saved(model, dense, folder):
+    model.save_pretrained(folder / "compressed")
+    dense.save_pretrained(folder / "dense")
+    assert_same_bits(outputs(model), outputs(dense))
+    reloaded = (hf_sparse.load(folder / name) for name in ("compressed", "dense"))
+    assert_same_bits(*map(outputs, reloaded))
+
+
+@pytest.mark.parametrize("architecture", ["tied_llama", "t5", "gpt2", "gpt_oss", "masked_bert"])
+def test_counts_and_dtypes_are_the_dense_models(architecture, twins):
+    dense, model = twins(architecture)
+    for own in (model, pickle.loads(pickle.dumps(model)), model.base_model):
+        expected = dense.base_model if own is model.base_model else dense
+        assert own.num_parameters() == expected.num_parameters()
+        assert own.num_parameters(False, True) == expected.num_parameters(False, True)
+    assert 0 < model.num_parameters(only_trainable=True) < model.num_parameters() / 4
+    for dtype in (torch.bfloat16, torch.float32):
+        for own, expected in zip(model.to(dtype).modules(), dense.to(dtype).modules(), strict=True):
+            first = next(expected.parameters(), None)
+            assert first is None or next(own.parameters()).dtype == first.dtype
+    assert not any(MARKER in key for key in model.state_dict())
+
+
+def test_a_model_whose_only_parameters_are_compressed_has_its_dtype(tmp_path):
+    config = tf.OlmoConfig(**SMALL, intermediate_size=128, eos_token_id=2)
+    dense = tf.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    model = hf_sparse.compress_model(copy.deepcopy(dense), SparseConfig(embeddings=True))
+    assert report(model).layers == report(model).compressed_layers
+    assert model.dtype == torch.bfloat16
+    assert_alike_also_when_saved(model, dense, tmp_path)
+
+
+def test_a_layer_that_an_earlier_release_pickled_gets_its_marker(twins):
+    dense, model = twins("llama")
+    layer = model.get_submodule(QUERY)
+    state = layer.__getstate__() | {"compute_dtype": torch.bfloat16}
+    del state["_parameters"][MARKER]
+    layer.__setstate__(state)
+    assert next(layer.parameters()).dtype == torch.bfloat16
+    assert_same_bits(outputs(model), outputs(dense))
+
+
+@pytest.mark.parametrize("size", [112, 96 + 1, 96])
+@pytest.mark.parametrize("architecture", ["llama", "tied_llama", "t5", "gpt2", "masked_bert"])
+def test_resizing_embeddings(architecture, size, twins, tmp_path):
+    dense, model = twins(architecture)
+    before = formats(model)
+    for own in (dense, model):
+        torch.manual_seed(0)
+        own.resize_token_embeddings(size)
+    assert formats(model) == before and outputs(model).shape[-1] == size
+    assert_alike_also_when_saved(model, dense, tmp_path)
+
+
+def test_tied_weights_stay_tied_when_a_write_changes_their_format(twins, tmp_path):
+    dense, model = twins("tied_llama", overrides={"lm_head": "fixed12"})
+    for own in (dense, model):
+        own.lm_head.weight.data = own.lm_head.weight.data.float() / 3
+        own.to(torch.float32)
+    assert model.model.embed_tokens.weight_data is model.lm_head.weight_data
+    assert formats(model)["model.embed_tokens"] != "fixed12"
+    assert_alike_also_when_saved(model, dense, tmp_path)
+    model.tie_weights()
+    assert_same_bits(outputs(model), outputs(dense))
+
+
+@pytest.mark.parametrize("is_tied_again", [False, True])
+@pytest.mark.parametrize(
+    "change",
+    [
+        "model.lm_head.weight = nn.Parameter(new)",
+        "model.set_input_embeddings(nn.Embedding.from_pretrained(new))",
+        "model.set_output_embeddings(nn.Linear(64, 96, False, dtype=new.dtype))",
+    ],
+)
+def test_replacing_one_side_of_a_tie(change, is_tied_again, twins, tmp_path):
+    dense, model = twins("tied_llama")
+    for own in (dense, model):
+        torch.manual_seed(0)
+        exec(change, {"nn": nn, "model": own, "new": torch.randn(96, 64).bfloat16()})
+        if is_tied_again:
+            own.tie_weights()
+    assert model.num_parameters() == dense.num_parameters()
+    assert_alike_also_when_saved(model, dense, tmp_path)
+
+
+def test_a_model_that_rescales_its_weights_as_it_runs(checkpoint):
+    rescaling = {"rescale_every": 1}
+    dense = hf_sparse.load(checkpoint("rwkv"), **rescaling)
+    model = load_compressed(checkpoint("rwkv"), loading=rescaling)
+    name, before = "rwkv.blocks.1.attention.output", outputs(hf_sparse.load(checkpoint("rwkv")))
+    for is_training in (False, True, False):
+        assert_same_bits(*(outputs(own.train(is_training)) for own in (model, dense)))
+        assert torch.equal(*(own.get_submodule(name).weight for own in (model, dense)))
+    assert name in formats(model) and before.any()
+
+
+@pytest.mark.parametrize("architecture", ["tied_llama", "gpt2", "gpt_oss"])
+def test_the_class_of_a_dispatched_layer_can_change(architecture, twins):
+    dense, model = twins(architecture)
+    accelerate.dispatch_model(
+        model, {name: "cpu" for name, _ in model.named_children()}, force_hooks=True
+    )
+    accelerate.hooks.attach_execution_device_hook(model, "cpu")
+    assert_same_bits(outputs(model.dequantize()), outputs(dense))
+    hf_sparse.compress_model(model, SparseConfig(embeddings=True))
+    assert model.lm_head._old_forward.__func__ is type(model.lm_head).forward
+    assert_same_bits(outputs(model), outputs(dense))
+
+
+@pytest.mark.parametrize("whole", [None, ["Sequential"]])
+def test_offloading_a_layer_that_is_used_twice(whole):
+    layer = nn.Linear(64, 64)
+    dense = nn.ModuleDict({"a": nn.Sequential(layer, nn.Linear(64, 64)), "b": nn.Sequential(layer)})
+    model = hf_sparse.compress_model(copy.deepcopy(dense.bfloat16()), SparseConfig(embeddings=True))
+    accelerate.cpu_offload(model, "cpu", preload_module_classes=whole)
+    x = torch.randn(3, 64).bfloat16()
+    assert formats(model)
+    assert_same_bits(model.b(model.a(x)), dense.b(dense.a(x)))
+
+
+class Logits(nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, tokens):
+        return self.model(tokens).logits
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+@pytest.mark.parametrize("matmul", ["exact", "fused"])
+@torch.no_grad()
+def test_tracing_and_exporting_work_and_onnx_names_the_remedy(matmul, twins, tmp_path):
+    loading = {"attn_implementation": "eager"}
+    model = Logits(twins("masked_bert", matmul=matmul, loading=loading)[1]).eval()
+    for made in (torch.jit.trace(model, TOKENS), torch.export.export(model, (TOKENS,)).module()):
+        torch.testing.assert_close(
+            made(TOKENS + 1), model(TOKENS + 1), rtol=0, atol=0.02 * (matmul == "fused")
+        )
+    pytest.importorskip("onnx")
+    with pytest.raises(RuntimeError, match=r"ONNX.*dequantize\(\)"):
+        torch.onnx.export(model, (TOKENS,), tmp_path / "model.onnx", dynamo=False)
