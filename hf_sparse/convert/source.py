@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 MERGE_FIRST = (
     "Merge it first, with peft.PeftModel.from_pretrained(hf_sparse.load(BASE), ADAPTER)"
-    ".merge_and_unload().save_pretrained(MERGED), and give MERGED."
+    ".merge_and_unload().save_pretrained(MERGED), copy the tokenizer there, and give MERGED."
 )
 
 

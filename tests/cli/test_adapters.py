@@ -73,6 +73,17 @@ def test_an_adapter_beside_a_foreign_model_is_applied(adapter, expected, dense, 
     assert_same_bits(outputs(hf_sparse.load(tmp_path / "theirs")), expected)
 
 
+def test_it_is_applied_to_offloaded_layers(adapter, expected, small, tmp_path):
+    places = {"model": "disk", "lm_head": "cpu"}
+    given = {"device_map": places, "offload_folder": tmp_path / "offloaded"}
+    assert_same_bits(outputs(hf_sparse.load(adapter, **given)), expected)
+    point(adapter, small)
+    for load in (hf_sparse.load, tf.AutoModelForCausalLM.from_pretrained):
+        model = load(adapter, **given)
+        assert_same_bits(outputs(model), expected)
+        assert model.hf_device_map == places
+
+
 def test_a_copy_of_the_config_does_not_hide_it(adapter, expected, dense, small):
     (adapter / "config.json").write_text((dense / "config.json").read_text())
     point(adapter, small)
@@ -92,7 +103,8 @@ def test_each_repository_is_read_at_its_own_revision(adapter, expected, dense, s
 def test_the_task_chooses_the_class_and_the_labels(dense, small, tmp_path):
     base = tf.AutoModelForSequenceClassification.from_pretrained(dense, num_labels=5)
     peft.get_peft_model(base, lora(task_type="SEQ_CLS")).save_pretrained(folder := tmp_path / "a")
-    twin = tf.AutoModelForSequenceClassification.from_pretrained(folder, num_labels=5)
+    base = tf.AutoModelForSequenceClassification.from_pretrained(dense, num_labels=5)
+    twin = peft.PeftModel.from_pretrained(base, folder, autocast_adapter_dtype=False)
     point(folder, small)
     assert_same_bits(outputs(hf_sparse.load(folder)), outputs(twin))
 

@@ -28,6 +28,7 @@ _CLASS_FOR_TASK = {
     "SEQ_CLS": "AutoModelForSequenceClassification",
     "TOKEN_CLS": "AutoModelForTokenClassification",
 }
+_OFFLOADED = ("cpu", "disk")
 _CLASSIFIER = re.compile(r"(base_model\.model\.)?(score|classifier|classifier\.out_proj)\.weight")
 
 
@@ -78,7 +79,9 @@ def attach(model: PreTrainedModel, adapter: Adapter, name: str = "default") -> A
 
             return peft.PeftModel.from_pretrained(model, folder, name)
         # A misfit is refused below, since Transformers would advise making it random.
-        info: Any = model.load_adapter(folder, name, ignore_mismatched_sizes=True)
+        with _nothing_offloaded(model):
+            info: Any = model.load_adapter(folder, name, ignore_mismatched_sizes=True)
+    _fill_saved_modules(model, adapter, name, info)
     told = f"The adapter {adapter.location.name}"
     remedy = "Use the model, and the auto_class, that it was trained on."
     for key, found, expected in sorted(info.mismatched_keys):
@@ -93,12 +96,27 @@ def attach(model: PreTrainedModel, adapter: Adapter, name: str = "default") -> A
     return model
 
 
+def _fill_saved_modules(model: PreTrainedModel, adapter: Adapter, name: str, info: Any) -> None:
+    """Transformers 5.17 leaves out an adapter's `modules_to_save`, such as its classifier."""
+    held = {key.removeprefix("base_model.model."): lazy for key, lazy in adapter.tensors.items()}
+    for own, tensor in model.state_dict().items():
+        key = own.replace(f".modules_to_save.{name}.", ".")
+        is_left_out = key != own and key in info.unexpected_keys and key in held
+        if is_left_out and tensor.shape == held[key].spec.shape and not tensor.is_meta:
+            tensor.copy_(held[key].read())
+            info.unexpected_keys.discard(key)
+            info.missing_keys.discard(own)
+
+
 def load_whole_adapter(
     load: Callable[..., Any], model: PreTrainedModel, *args: Any, **kwargs: Any
 ) -> Any:
     """An adapter may hold whole weights. Transformers would drop those of compressed layers."""
-    info, slots = load(model, *args, **kwargs), compressed_slots(model)
-    if not slots or not (dropped := sorted(slots.keys() & info.unexpected_keys)):
+    if not compressed_slots(model):
+        return load(model, *args, **kwargs)
+    with _nothing_offloaded(model):
+        info, slots = load(model, *args, **kwargs), compressed_slots(model)
+    if not (dropped := sorted(slots.keys() & info.unexpected_keys)):
         return info
     given = inspect.signature(PeftAdapterMixin.load_adapter).bind(model, *args, **kwargs).arguments
     held = _tensors_among(given)
@@ -120,6 +138,22 @@ def _tensors_among(arguments: Mapping[str, Any]) -> Tensors:
     access = getattr(arguments.get("load_config"), "download_kwargs", None) or {}
     access = {**access, **(arguments.get("adapter_kwargs") or {})}
     return Adapter(location_of(str(arguments.get("peft_model_id")), access), {}).tensors
+
+
+@contextlib.contextmanager
+def _nothing_offloaded(model: PreTrainedModel) -> Iterator[None]:
+    """Transformers would offload an adapter with its layer, and never read it back."""
+    if (places := vars(model).get("hf_device_map")) is None:
+        yield
+        return
+    computing = next((place for place in places.values() if place not in _OFFLOADED), "cpu")
+    vars(model)["hf_device_map"] = {
+        n: computing if p in _OFFLOADED else p for n, p in places.items()
+    }
+    try:
+        yield
+    finally:
+        vars(model)["hf_device_map"] = places
 
 
 @contextlib.contextmanager

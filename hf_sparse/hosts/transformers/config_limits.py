@@ -2,38 +2,26 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from hf_sparse import limits
 from hf_sparse.errors import CheckpointError
 
-
-class _Count(NamedTuple):
-    what: str
-    keys: re.Pattern[str]
-    most: int
-
-
-_COUNTS = (
-    _Count(
-        "Layers",
-        re.compile(r"(n|num|stage_num|encoder|decoder)_(\w+_)?(layer|block)s?|depths?"),
-        limits.LAYERS,
-    ),
-    # The largest published classifiers have some three million.
-    _Count("Labels", re.compile(r"num_(labels|classes)"), 5_000_000),
-)
+_LAYERS = re.compile(r"(n|num|stage_num|encoder|decoder)_(\w+_)?(layer|block)s?|depths?")
+_LABELS = re.compile(r"num_(labels|classes)")
+_MOST_LABELS = 5_000_000  # The largest published classifiers have some three million.
 
 
 def check_counts(settings: Mapping[str, Any], where: str) -> None:
     """`settings` are a config's JSON, or the arguments that change it."""
+    counts = ("Layers", _LAYERS, limits.LAYERS), ("Labels", _LABELS, _MOST_LABELS)
     for key, number in _numbers_in(settings):
-        for count in _COUNTS:
-            if number > count.most and count.keys.fullmatch(key):
+        for what, keys, most in counts:
+            if number > most and keys.fullmatch(key):
                 raise CheckpointError(
-                    f"{count.what} in {where}: {key} is {number:,}, where hf_sparse takes at most "
-                    f"{count.most:,}. No real model has so many, so correct it or get the "
-                    "checkpoint again."
+                    f"{what} in {where}: {key} is {number:,}, where hf_sparse takes at most "
+                    f"{most:,}. No real model has so many, so correct it or get the checkpoint "
+                    "again."
                 )
 
 

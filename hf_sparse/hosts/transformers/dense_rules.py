@@ -4,7 +4,7 @@ With one, Transformers 5.27 casts a weight that is to be quantized to the model'
 its own, no release casts a stored integer, and 5.17 checks no shapes and casts no renamed tensor.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -14,6 +14,8 @@ from transformers.utils.loading_report import LoadStateDictInfo
 
 from hf_sparse.formats import Spec
 from hf_sparse.hosts.transformers import internals
+from hf_sparse.model.settings import QUANT_METHOD
+from hf_sparse.patches import wrap_method
 
 
 def unusual_dtypes(model: PreTrainedModel, specs: Mapping[str, Spec]) -> dict[str, torch.dtype]:
@@ -49,3 +51,14 @@ def set_misfits_aside(
             owner, _, attribute = name.rpartition(".")
             value = nn.Parameter(empty) if isinstance(tensor, nn.Parameter) else empty
             setattr(model.get_submodule(owner), attribute, value)
+
+
+def allow_casts() -> None:
+    """Transformers refuses `half()` and `float()` for any model that has a quantizer."""
+    for name in ("half", "float"):
+        wrap_method(PreTrainedModel, name, _cast)
+
+
+def _cast(refuse: Callable[..., Any], model: PreTrainedModel, *args: Any) -> Any:
+    is_ours = getattr(model, "quantization_method", None) == QUANT_METHOD
+    return (getattr(nn.Module, refuse.__name__) if is_ours else refuse)(model, *args)

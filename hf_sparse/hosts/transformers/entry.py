@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
 
 from hf_sparse.checkpoint.adapter import Adapter
 from hf_sparse.checkpoint.location import CONFIG_NAME, Location
@@ -76,6 +76,30 @@ def _load_foreign(cls: type[PreTrainedModel], location: Location, kwargs: dict[s
     return load_checkpoint(checkpoint, adapter=adapter, **kwargs)
 
 
+def _auto_config(
+    read: Callable[..., Any], cls: type, pretrained_model_name_or_path: Any, **kwargs: Any
+) -> Any:
+    """An Auto class fails here on the DFloat11 checkpoints whose config names no model."""
+    name = pretrained_model_name_or_path
+    try:
+        with explained(name, _is_asked_for):
+            return read(cls, name, **kwargs)
+    except ValueError as error:
+        location = location_of(os.fspath(name), kwargs)
+        if not _is_asked_for() or "model_type" in (own := _config_of(location, {})):
+            raise
+        if not own.keys() & FOREIGN_KEYS:
+            raise
+        raise CheckpointError(
+            f"{name} is in another project's format, and does not say what model it holds. Open "
+            "it with hf_sparse.load, and pass the dense model's config as config=."
+        ) from error
+
+
+def _is_asked_for() -> bool:
+    return any(map(ours_among, internals.quantization_configs_of_callers()))
+
+
 def _from_dict(
     build: Callable[..., Any], cls: type[PreTrainedConfig], config_dict: Any, **kwargs: Any
 ) -> Any:
@@ -84,12 +108,12 @@ def _from_dict(
         check_counts(kwargs, "the arguments")
         check_counts(config_dict, CONFIG_NAME)
     except CheckpointError:
-        given = [config_dict.get(CONFIG_KEY), *internals.quantization_configs_of_callers()]
-        if any(map(ours_among, given)):
+        if ours_among(config_dict.get(CONFIG_KEY)) or _is_asked_for():
             raise
     return build(cls, config_dict, **kwargs)
 
 
 wrap_class_method(PreTrainedModel, "from_pretrained", _from_pretrained)
+wrap_class_method(AutoConfig, "from_pretrained", _auto_config)
 wrap_class_method(PreTrainedConfig, "from_dict", _from_dict)
 wrap_method(PreTrainedModel, "load_adapter", load_whole_adapter)

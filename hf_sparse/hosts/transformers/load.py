@@ -70,7 +70,10 @@ def open_base(
     checkpoint.auto_class = auto_class or class_for(adapter, checkpoint)
     if (labels := labels_of(adapter)) and labels != checkpoint.config.num_labels:
         checkpoint.config.num_labels = labels
-        kwargs["ignore_mismatched_sizes"] = True  # The adapter's classifier replaces the base's.
+        if any("Classification" in name for name in checkpoint.config.architectures or ()):
+            kwargs["ignore_mismatched_sizes"] = (
+                True  # The adapter's classifier replaces the base's.
+            )
     return checkpoint
 
 

@@ -21,6 +21,7 @@ _OTHER_SENSE = re.compile(r"tower|multi_?modal|connector|vision|visual|_encoder$
 _FOR_A_TASK = re.compile(
     r"(^|\.)(\w*pooler\w*|mask_token|hidden_states_norms|\w+_head|head|classifier)(\.|$)"
 )
+_LANGUAGE_MODEL = re.compile(r"(ForCausalLM|LMHeadModel)$")
 _CROSS_ATTENTION = re.compile(r"cross_?att(entio)?n")
 # Checkpoints often lack these, and no output in evaluation depends on them.
 _FOR_TRAINING = re.compile(r"(^|\.)(num_batches_tracked|masked_spec_embed)$")
@@ -80,6 +81,10 @@ class Gaps:
         model = self._model
         if _CROSS_ATTENTION.search(name) and getattr(model.config, "add_cross_attention", False):
             return not any(map(_CROSS_ATTENTION.search, self._loaded))
+        layer, saving = name.rpartition(".")[0], model.config.architectures or ()
+        gives_tokens = model.get_submodule(layer) is model.get_output_embeddings()
+        if gives_tokens and any(map(_LANGUAGE_MODEL.search, saving)):
+            return False  # The class that saved it had this head too.
         if part := _FOR_A_TASK.search(name):
             # A base model takes arguments for these, such as `add_pooling_layer`.
             is_optional = model.base_model is model and not _HEAD.search(part[2])
@@ -88,7 +93,6 @@ class Gaps:
                 return True
         if not self._is_another_class or not self.is_in_a_head(name):
             return False
-        layer = name.rpartition(".")[0]
         return not layer or not any(key.rpartition(".")[0] == layer for key in self._loaded)
 
     def is_added(self, name: str) -> bool:

@@ -21,6 +21,7 @@ from hf_sparse.hosts.transformers.compressed_model import equip
 from hf_sparse.hosts.transformers.config import SparseConfig
 from hf_sparse.hosts.transformers.config_checks import check_fit, check_loadable
 from hf_sparse.hosts.transformers.dense_rules import (
+    allow_casts,
     cast_as_planned,
     set_misfits_aside,
     unusual_dtypes,
@@ -217,6 +218,7 @@ class SparseQuantizer(SavingQuantizer):
         # Transformers 5.17 would leave uncast if it took them for part of a quantized checkpoint.
         self.pre_quantized = False
         accept_old_payloads(model)
+        allow_casts()
         if compressed_slots(model):
             renamings = without_converters(internals.used_conversions(model))
             internals.set_used_conversions(model, renamings)

@@ -86,6 +86,13 @@ def test_a_float32_router_on_every_route(route, hunyuan, run, tmp_path):
         assert_same_bits(outputs(model), outputs(dense))
 
 
+@pytest.mark.parametrize("method", ["half", "float"])
+def test_a_cast_by_name_is_not_refused(method, hunyuan):
+    model = getattr(hf_sparse.load(hunyuan, quantization_config=SparseConfig()), method)()
+    assert compressed_slots(model)
+    assert_same_tensors(model, getattr(hf_sparse.load(hunyuan), method)())
+
+
 def test_a_config_may_copy_its_own_setting_into_ours():
     config = tf.DeepseekV4Config(expert_dtype="fp4", quantization_config=SparseConfig().to_dict())
     assert SparseConfig.from_dict(config.quantization_config).to_dict() == SparseConfig().to_dict()

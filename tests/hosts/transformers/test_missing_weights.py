@@ -58,9 +58,10 @@ def test_a_gap_in_the_backbone_is_refused(architecture, cls, lost, loading, with
         load_compressed(without(architecture, lost), cls, loading)
 
 
-def test_the_head_that_was_saved_is_not_new(without):
+@pytest.mark.parametrize("cls", [tf.LlamaForCausalLM, tf.MistralForCausalLM])
+def test_the_head_that_was_saved_is_not_new(cls, without):
     with pytest.raises(CheckpointError, match="first lm_head.weight"):
-        load_compressed(without("llama", "lm_head"))
+        load_compressed(without("llama", "lm_head"), cls)
 
 
 def test_a_saved_model_gets_no_random_biases(checkpoint, run, tmp_path):
@@ -145,11 +146,20 @@ def test_from_pretrained_compresses_a_foreign_checkpoint(foreign, hub):
     assert model.score.out_features == 3
 
 
-def test_a_foreign_checkpoint_that_nothing_marks_names_load(checkpoint, hub, run, tmp_path):
-    run("export", checkpoint(), tmp_path / "theirs", "--to", "dfloat11")
-    edit_config(tmp_path / "theirs", lambda config: config.pop("dfloat11_config"))
-    hub.add("me/theirs", tmp_path / "theirs")
-    with pytest.raises(CheckpointError, match="hf_sparse.load|download it again"):
+def test_what_from_pretrained_cannot_recognise_names_load(foreign, hub):
+    theirs, _ = foreign
+    edit_config(theirs, lambda config: config.pop("model_type"))
+    with pytest.raises(CheckpointError, match="does not say what model.*hf_sparse.load"):
+        load_compressed(theirs)
+
+    def unmark(config):
+        config["model_type"] = "llama"
+        assert config.pop("dfloat11_config", None) or config.pop("quantization_config")
+
+    edit_config(theirs, unmark)
+    hub.add("me/theirs", theirs)
+    is_seen = not list(theirs.glob("model_*"))  # Transformers never opens DFloat11's units.
+    with pytest.raises(CheckpointError, match="hf_sparse.load" if is_seen else "would be random"):
         load_compressed("me/theirs")
 
 
