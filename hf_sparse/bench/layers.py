@@ -11,7 +11,7 @@ from hf_sparse.bench.timing import Call, median_seconds, replays_graphs
 from hf_sparse.bench.weights import linear_layer, normal_weight, pruned_for, runs_fused
 from hf_sparse.bits.views import ceil_div
 from hf_sparse.errors import BackendError
-from hf_sparse.formats import DENSE, CompressedTensor, compress
+from hf_sparse.formats import DENSE, CompressedTensor, compress_quietly
 from hf_sparse.kernels.on_cpu.pages import prefer_huge_pages
 from hf_sparse.nn.functional import EXACT, FUSED
 
@@ -91,7 +91,10 @@ class LayerBench:
 
 def _checked(format: str, weight: torch.Tensor) -> CompressedTensor:
     """A kernel's speed means nothing if it is wrong on this device."""
-    packed, x = compress(weight, format), normal_weight(3, weight.shape[1]).to(weight.device)
+    packed, x = (
+        compress_quietly(weight, format),
+        normal_weight(3, weight.shape[1]).to(weight.device),
+    )
     expected = x.float() @ weight.float().T
     error = (linear_layer(packed, FUSED)(x) - expected).norm()
     if not (

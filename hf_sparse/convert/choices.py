@@ -9,7 +9,7 @@ from hf_sparse.bits.views import dtype_name
 from hf_sparse.checkpoint.compressed_file import Encoded
 from hf_sparse.checkpoint.manifest import Dense
 from hf_sparse.checkpoint.tensors import Lazy, Tensors, main_dtype
-from hf_sparse.formats import AUTO, FORMATS
+from hf_sparse.formats import AUTO, FORMATS, Growth
 from hf_sparse.matching import REGEX_PREFIX, matching
 from hf_sparse.model.dense_reasons import EMBEDDING, HEAD, IGNORED, UNTARGETED, why_no_gain
 from hf_sparse.model.encoding import encode
@@ -31,7 +31,9 @@ class Choice(NamedTuple):
     transposed: bool = False
     keeps_codes: bool = True  # Only a Linear layer can hold an 8-bit weight as it is.
 
-    def encode(self, name: str, lazy: Lazy, tensor: torch.Tensor) -> Encoded | Dense:
+    def encode(
+        self, name: str, lazy: Lazy, growth: Growth, tensor: torch.Tensor
+    ) -> Encoded | Dense:
         if lazy.read_quantized and self.keeps_codes:
             codes = lazy.read_quantized()
             weight = encode(name, codes.t() if self.transposed else codes, *self[:2])
@@ -39,7 +41,10 @@ class Choice(NamedTuple):
             weight = encode(name, tensor.flatten(1), *self[:2])
         else:
             weight = encode(name, tensor.mT if self.transposed else tensor, *self[:2])
-        return Encoded(weight, self.transposed) if weight else Dense(why_no_gain(tensor.dtype))
+        if weight is None:
+            return Dense(why_no_gain(tensor.dtype))
+        growth.note(name, weight)
+        return Encoded(weight, self.transposed)
 
     def _is_convolution(self, tensor: torch.Tensor) -> bool:
         return not self.is_strict and not self.transposed and tensor.shape[-1] < _LEAST_ROW

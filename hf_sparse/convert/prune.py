@@ -16,7 +16,7 @@ from hf_sparse.convert.reading import read_to_compress
 from hf_sparse.convert.result import Result
 from hf_sparse.convert.source import Source
 from hf_sparse.errors import FormatError
-from hf_sparse.formats import AUTO, compress
+from hf_sparse.formats import AUTO, compress_quietly
 from hf_sparse.model import prune as pruning
 from hf_sparse.model.selection import select
 from hf_sparse.model.settings import Settings
@@ -91,6 +91,6 @@ def _try_formats(
             tried.add(kind)
             trial = prune_by_magnitude(matrix, pattern) if name in pruned else matrix
             try:
-                compress(trial, target.format)
+                compress_quietly(trial, target.format)
             except FormatError as error:
                 raise FormatError(f"Cannot store {name} after pruning: ", *error.parts) from None

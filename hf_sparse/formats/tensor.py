@@ -8,6 +8,7 @@ import torch
 
 from hf_sparse.bits.views import Spec, count_nonzero, matrix_shape
 from hf_sparse.errors import FormatError
+from hf_sparse.formats.growth import Growth
 from hf_sparse.formats.ops import decode, decode_after, select
 from hf_sparse.formats.scaling import SCALES, Quantized, Scaling, pack_grids
 from hf_sparse.formats.table import AUTO, CURRENT, DENSE, FORMATS, LAYOUTS, PLAIN, check_format_name
@@ -99,8 +100,17 @@ def compress(tensor: torch.Tensor, format: str = AUTO) -> CompressedTensor:
     """Stores `tensor` losslessly, on its device. Rows run along its last axis.
 
     "auto" takes the smallest format that fits, and gives "dense" if none saves anything.
-    A format asked for by name raises FormatError if the tensor does not fit it.
+    A format asked for by name raises FormatError if the tensor does not fit it, and warns if
+    it makes the tensor larger.
     """
+    compressed, growth = compress_quietly(tensor, format), Growth()
+    growth.note(f"this {Spec(tensor.dtype, tuple(tensor.shape))}", compressed)
+    growth.warn()
+    return compressed
+
+
+def compress_quietly(tensor: torch.Tensor, format: str = AUTO) -> CompressedTensor:
+    """As `compress`, for a format that the user did not choose, and so cannot be warned of."""
     compressed = try_compress(tensor, format)
     if compressed is None:
         copy = tensor.detach().clone(memory_format=torch.contiguous_format)

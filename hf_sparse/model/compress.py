@@ -7,7 +7,7 @@ from torch import nn
 
 from hf_sparse.bits.views import matrix_shape
 from hf_sparse.errors import FormatError
-from hf_sparse.formats import AUTO, FORMATS, Spec
+from hf_sparse.formats import AUTO, FORMATS, Growth, Spec
 from hf_sparse.kernels.on_cpu.heap import note_temporary
 from hf_sparse.model.dense_reasons import (
     note_dense,
@@ -42,7 +42,7 @@ def compress_model(model: Model, config: Settings | None = None) -> Model:
     parts = list(hosted_parts(model))
     for _, part, host in parts:
         host.prepare(part)
-    selection, pruner = select(model, settings), Pruner()
+    selection, pruner, growth = select(model, settings), Pruner(), Growth()
     for name, target in selection.targets.items():
         _check_fit(name, target, pruner)
     selection.announce(model)
@@ -51,12 +51,14 @@ def compress_model(model: Model, config: Settings | None = None) -> Model:
         with torch.inference_mode(False):
             for name, target in selection.targets.items():
                 if name == target.group[0]:
-                    _compress(name, [selection.targets[n] for n in target.group], settings, pruner)
+                    tied = [selection.targets[own] for own in target.group]
+                    _compress(name, tied, settings, pruner, growth)
     finally:  # A model that runs out of memory halfway must still save what it holds.
         for _, part, host in parts:
             host.adopt(part, settings)
         watch_training(model)
     pruner.warn_of_unfit()
+    growth.warn()
     warn_if_all_dense(model)
     warn_if_not_fused(model)
     return model
@@ -89,12 +91,15 @@ def _check_fit(name: str, target: Target, pruner: Pruner) -> None:
             raise cannot_compress(name, *error.parts) from None
 
 
-def _compress(name: str, tied: list[Target], settings: Settings, pruner: Pruner) -> None:
+def _compress(
+    name: str, tied: list[Target], settings: Settings, pruner: Pruner, growth: Growth
+) -> None:
     target, slots = tied[0], [own.slot for own in tied]
     matrix = _pruned_matrix(name, target, pruner)
     fused = settings.matmul == FUSED and any(slot.is_linear for slot in slots)
     if compressed := encode(name, matrix, target.format, target.is_strict, fused):
         compress_tied(slots, compressed, matrix.dtype, settings.matmul)
+        growth.note(name, compressed)
         note_temporary(matrix.nbytes)
     elif target.prune is not None:
         target.slot.weight.data = (matrix.mT if target.slot.is_transposed else matrix).contiguous()

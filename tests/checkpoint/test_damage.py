@@ -17,6 +17,7 @@ from hf_sparse.formats import Stored
 from hf_sparse.matching import matches_regex
 from tests.support.foreign import read_folder, write_folder
 from tests.support.fuzzing import Fuzzer, reseal, run_kernels
+from tests.support.marks import MAY_GROW
 from tests.support.models import (
     PRUNING,
     QUERY,
@@ -199,6 +200,7 @@ def test_layers_are_limited_under_any_name(part, saved):
         hf_sparse.load(saved)
 
 
+@MAY_GROW
 def test_the_manifest_is_part_of_the_checksum(checkpoint, tmp_path):
     load_compressed(checkpoint(), format="bitmask").save_pretrained(tmp_path)
     entry_with(dtype="float16")(tmp_path)

@@ -15,6 +15,7 @@ from hf_sparse.nn.slots import Slot, compressed_slots
 from tests.support.foreign import read_folder, write_folder
 from tests.support.frozen import HASHES, VERSION_1, digest, saved_weights
 from tests.support.fuzzing import reseal
+from tests.support.marks import MAY_GROW
 from tests.support.models import QUERY, RELEASED, formats, load_compressed, outputs
 from tests.support.tensors import any_bits, assert_same_bits, normal
 
@@ -56,6 +57,7 @@ def test_it_becomes_version_2_and_saves_as_that(name, tmp_path):
 
 
 @pytest.mark.parametrize("name", VERSION_1)
+@MAY_GROW
 def test_converting_gives_the_bytes_that_compressing_does(name):
     for old in saved_weights(RELEASED / name).values():
         new = old.upgraded()
@@ -184,6 +186,7 @@ def emptied(model):
 
 @pytest.mark.parametrize("assign", [False, True])
 @pytest.mark.parametrize("name", VERSION_1)
+@MAY_GROW
 def test_a_state_dict_is_converted(name, assign, tmp_path):
     model = emptied(hf_sparse.load(RELEASED / name))
     assert digest(model) != HASHES[name]
@@ -195,6 +198,7 @@ def test_a_state_dict_is_converted(name, assign, tmp_path):
 
 
 @pytest.mark.parametrize("name", WHOLLY_OURS)
+@MAY_GROW
 def test_the_files_load_as_a_state_dict(name):
     model = emptied(hf_sparse.load(RELEASED / name))
     tensors = {
@@ -214,6 +218,7 @@ def zeroed_and_compressed(name, folder, **settings):
 
 @pytest.mark.parametrize("name", ["huffman", "fixed12", "bitmask", "2-4", "2-4-huffman", "experts"])
 @pytest.mark.parametrize("format", ["huffman", "bitmask+huffman"])
+@MAY_GROW
 def test_a_state_dict_may_have_other_formats_than_auto_now_chooses(name, format, tmp_path):
     model = zeroed_and_compressed(name, tmp_path, format=format)
     model.load_state_dict(old_state_dict(name, hf_sparse.load(RELEASED / name)))

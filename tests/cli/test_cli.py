@@ -10,6 +10,7 @@ import hf_sparse
 from hf_sparse.formats import FORMATS
 from hf_sparse.pruning.methods import METHODS
 from tests.support.commands import TEMPLATE
+from tests.support.marks import MAY_GROW
 from tests.support.models import (
     QUERY,
     edit_config,
@@ -91,6 +92,7 @@ def test_verify_finds_one_bit_that_differs_from_the_original(name, compressed, d
     assert f"1 tensors fail, first {name}: 1 of" in fails("verify", compressed, "--against", dense)
 
 
+@MAY_GROW
 def test_verify_lets_only_sparse_formats_drop_the_sign_of_zero(dense, run, fails, tmp_path):
     edit_tensors(dense, lambda tensors: tensors[f"{QUERY}.weight"][0].fill_(0.0))
     for format in ("bitmask", "huffman"):
@@ -127,6 +129,7 @@ def test_tensors_that_the_class_drops_are_kept_or_named(extra, checkpoint, run, 
     assert extra in hf_sparse.load_file(tmp_path / "out/model.safetensors")
 
 
+@MAY_GROW
 def test_destinations_lose_nothing(dense, compressed, run, fails, tmp_path, monkeypatch):
     assert "--force" in fails("compress", dense, compressed)
     assert "is or holds the source" in fails("compress", dense, dense, "--force")

@@ -12,6 +12,7 @@ from hf_sparse.checkpoint.header import DTYPES
 from hf_sparse.formats import FORMATS
 from tests.support.files import contents, entry_of, flip_a_bit, write_by_hand
 from tests.support.foreign import read_folder, write_folder
+from tests.support.marks import MAY_GROW
 from tests.support.models import QUERY, build, edit_config, edit_tensors, formats, outputs
 from tests.support.tensors import any_bits, assert_same_bits, normal
 
@@ -231,6 +232,7 @@ def test_a_model_of_another_quantizer_is_archived(source, round_trip):
 
 
 @pytest.mark.parametrize("format", ["fixed12", "bitmask"])
+@MAY_GROW
 def test_a_compressed_source_changes_its_format(format, source, run, tmp_path):
     run("compress", source, tmp_path / "a")
     run("compress", tmp_path / "a", tmp_path / "b", "--format", format)
@@ -248,6 +250,7 @@ def test_a_compressed_source_changes_its_format(format, source, run, tmp_path):
         (["--format", "bitmask"], "negative_zero", "-0.0"),
     ],
 )
+@MAY_GROW
 def test_every_command_says_when_an_exception_applied(flags, change, told, source, run, tmp_path):
     edit_tensors(source, lambda held: held[WEIGHT][0].fill_(-0.0))
     small, back = tmp_path / "small", tmp_path / "back"

@@ -5,6 +5,7 @@ import torch
 
 from hf_sparse import FormatError, compress
 from hf_sparse.formats import FORMATS
+from tests.support.marks import MAY_GROW
 from tests.support.tensors import any_bits, assert_same_bits, fitted, normal, sections_of
 
 SHAPE = (128, 256)
@@ -27,6 +28,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
+@MAY_GROW
 def test_auto_takes_the_smallest(case):
     make, expected = CASES[case]
     tensor = make()

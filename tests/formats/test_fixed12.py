@@ -1,7 +1,10 @@
 import torch
 
 from hf_sparse import compress
+from tests.support.marks import MAY_GROW
 from tests.support.tensors import assert_same_bits, fitted, normal, sections_of
+
+pytestmark = MAY_GROW
 
 
 def test_stored_bytes_of_a_worked_example():

@@ -8,6 +8,7 @@ import torch
 from hf_sparse import FormatError, compress
 from hf_sparse.bits.views import as_bits, count_nonzero, matrix_shape
 from hf_sparse.formats import FORMATS, Quantized, Spec, Stored, compress_quantized
+from tests.support.marks import MAY_GROW
 from tests.support.tensors import (
     FORMAT_DTYPES,
     allowed,
@@ -18,6 +19,8 @@ from tests.support.tensors import (
     is_two_four,
     normal,
 )
+
+pytestmark = MAY_GROW
 
 SHAPES = [(), (1, 1), (1, 4), (7,), (0, 8), (8, 0), (0,), (3, 0, 4), (5, 3), (3, 12), (2, 3, 20)]
 SHAPES += [(67, 331), (70, 576), (1, 1100), (2, 4500), (600, 8), (256, 512)]

@@ -15,7 +15,10 @@ from hf_sparse.formats.huffman.sizes import BLOCK, SPARE_WORDS
 from hf_sparse.kernels.exponents import CLASSES, END
 from hf_sparse.kernels.reference import count_classes
 from tests.support.fuzzing import mutate_values
+from tests.support.marks import MAY_GROW
 from tests.support.tensors import any_bits, assert_same_bits, fitted, normal, plan_of, sections_of
+
+pytestmark = MAY_GROW
 
 
 def with_exponents(exponents):

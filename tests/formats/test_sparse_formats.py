@@ -4,7 +4,10 @@ import pytest
 import torch
 
 from hf_sparse import FormatError, compress
+from tests.support.marks import MAY_GROW
 from tests.support.tensors import assert_same_bits, normal, sections_of
+
+pytestmark = MAY_GROW
 
 
 def test_bitmask_stored_bytes_of_a_worked_example():

@@ -9,9 +9,11 @@ from torch import nn
 
 from hf_sparse import compress
 from hf_sparse.nn.slots import Slot
+from tests.support.marks import MAY_GROW
 from tests.support.tensors import assert_same_bits, small_integers
 
 pytestmark = [
+    MAY_GROW,
     pytest.mark.compiled,
     pytest.mark.parametrize("backend", ["triton"], indirect=True),
     pytest.mark.parametrize("matmul", ["exact", "fused"]),

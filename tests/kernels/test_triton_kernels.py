@@ -12,9 +12,11 @@ from hf_sparse.formats.huffman import layout
 from hf_sparse.formats.huffman.code import ONWARD, Code
 from hf_sparse.kernels.exponents import GROUP
 from hf_sparse.kernels.reference import pack_fields, take_apart
+from tests.support.marks import MAY_GROW
 from tests.support.tensors import assert_same_bits, fitted, normal
 
 pytestmark = [
+    MAY_GROW,
     pytest.mark.gpu,
     pytest.mark.parametrize("backend", ["triton"], indirect=True),
 ]

@@ -6,10 +6,12 @@ import torch
 import hf_sparse
 from hf_sparse import compress, report
 from hf_sparse.formats import FORMATS, CompressedTensor, ops
+from tests.support.marks import MAY_GROW
 from tests.support.models import load_compressed
 from tests.support.tensors import assert_same_bits, fitted, normal, sections_of, small_integers
 
 pytestmark = [
+    MAY_GROW,
     pytest.mark.gpu,
     pytest.mark.parametrize("backend", ["triton"], indirect=True),
 ]

@@ -18,9 +18,12 @@ from hf_sparse.kernels.on_cpu import lanes, orders
 from hf_sparse.kernels.on_cpu.products import Order, Product
 from hf_sparse.nn.binding import Binding
 from hf_sparse.nn.slots import Slot
+from tests.support.marks import MAY_GROW
 from tests.support.models import load_compressed, outputs
 from tests.support.orders import cancelling, order_for, sum_in_float64, sum_in_lanes
 from tests.support.tensors import allowed, any_bits, assert_same_bits, fitted, normal
+
+pytestmark = MAY_GROW
 
 FUSED = [(name, dtype) for name, format in FORMATS.items() for dtype in format.fused_dtypes]
 

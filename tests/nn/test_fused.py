@@ -15,8 +15,11 @@ from hf_sparse.formats import FORMATS, CompressedTensor, Spec
 from hf_sparse.formats.tensor import try_compress
 from hf_sparse.nn import fused as routes
 from tests.support.layers import KINDS, twins
+from tests.support.marks import MAY_GROW
 from tests.support.models import PRUNING, formats, load_compressed, outputs
 from tests.support.tensors import FUSED_FORMATS, allowed, any_bits, assert_same_bits, fitted, normal
+
+pytestmark = MAY_GROW
 
 fused = functools.partial(hf_sparse.linear, matmul="fused")
 FUSED = [(name, dtype) for name, format in FORMATS.items() for dtype in format.fused_dtypes]

@@ -12,6 +12,7 @@ from hf_sparse.nn import kinds
 from hf_sparse.nn.kinds import LayerKind, kind_of, register
 from hf_sparse.nn.slots import Slot, compressed_slots, weight_slots
 from tests.support.layers import KINDS, twins
+from tests.support.marks import MAY_GROW
 from tests.support.tensors import assert_same_bits, normal
 
 
@@ -89,6 +90,7 @@ def test_a_later_kind_can_claim_a_subclass_of_linear():
     assert isinstance(kind_of(nn.Linear(1, 1)), kinds.LinearKind)
 
 
+@MAY_GROW
 def test_a_module_of_no_kind_is_refused_unchanged():
     layer = Projection()
     slot = Slot(layer, "kernel")

@@ -11,7 +11,7 @@ from hf_sparse.backend import backend_for
 from hf_sparse.bench.self_test.trials import Skipped, repeat
 from hf_sparse.bench.weights import linear_layer, normal_weight
 from hf_sparse.bits.views import as_bits
-from hf_sparse.formats import FORMATS, CompressedTensor, compress, known_answers, ops
+from hf_sparse.formats import FORMATS, CompressedTensor, compress_quietly, known_answers, ops
 from hf_sparse.nn.binding import Binding
 from hf_sparse.nn.functional import EXACT, FUSED
 from hf_sparse.nn.fused import why_not_fused
@@ -47,14 +47,14 @@ class KernelChecks:
         """The matrix is on the device."""
         settings = self._format, self._dtype, self._shape, 0, self._is_spread
         matrix = known_answers.weights_to_decode(*settings).to(self._device)
-        return matrix, compress(matrix, self._format.name)
+        return matrix, compress_quietly(matrix, self._format.name)
 
     @functools.cached_property
     def _to_multiply(self) -> Weight:
         """The matrix is on the CPU, which works out the answers."""
         settings = self._format, self._dtype, self._shape, 1, self._is_spread
         matrix = known_answers.weights_to_multiply(*settings)
-        return matrix, compress(matrix.to(self._device), self._format.name)
+        return matrix, compress_quietly(matrix.to(self._device), self._format.name)
 
     def decode(self) -> float:
         matrix, packed = self._to_decode

@@ -15,7 +15,7 @@ from hf_sparse.bench.self_test.kernels import KernelChecks
 from hf_sparse.bench.self_test.model import check_model
 from hf_sparse.bench.self_test.trials import Skipped, Wrong
 from hf_sparse.bits.views import dtype_name
-from hf_sparse.formats import FORMATS, compress, first_use
+from hf_sparse.formats import FORMATS, compress_quietly, first_use
 from hf_sparse.nn.fused import why_not_fused
 
 PASSED, FAILED, SKIPPED = "passed", "failed", "skipped"
@@ -78,7 +78,7 @@ def run_check(check: Check) -> Result:
 
 def _first_use(format: str, device: torch.device) -> None:
     kernels, zeros = ["decode", "select"], torch.zeros((8, 1024), dtype=torch.bfloat16)
-    if not why_not_fused(compress(zeros, format).to(device), zeros.dtype):
+    if not why_not_fused(compress_quietly(zeros, format).to(device), zeros.dtype):
         kernels += ["multiply", "multiply_chosen"]
     for kernel in kernels:
         if failure := first_use.find_failure(FORMATS[format], kernel, torch.bfloat16, device):

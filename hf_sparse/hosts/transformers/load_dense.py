@@ -10,7 +10,7 @@ from transformers.quantizers import HfQuantizer
 
 from hf_sparse.bits.views import as_bits
 from hf_sparse.checkpoint.mismatches import check_shape, untied_error
-from hf_sparse.formats import CompressedTensor
+from hf_sparse.formats import CompressedTensor, Growth
 from hf_sparse.hosts.transformers.key_mapping import Conversions
 from hf_sparse.hosts.transformers.slices import StillQuantized
 from hf_sparse.hosts.transformers.tensor_parallel import SHARDED, is_sharded
@@ -57,7 +57,7 @@ class CompressWeights(ConversionOps):
         self._model, self._matmul, self._compute_dtypes = model, matmul, compute_dtypes or {}
         self._tied: dict[tuple[str, ...], CompressedTensor] = {}
         self._wanted = set(targets)
-        self._pruner = Pruner()
+        self._pruner, self._growth = Pruner(), Growth()
         self._error: Exception | None = None
         for target in targets.values():
             note_dense(target.slot, "not in the checkpoint")
@@ -115,6 +115,7 @@ class CompressWeights(ConversionOps):
         if len(slots) > 1:
             self._tied[target.group] = compressed
             tie_payloads(self._model)
+        self._growth.note(name, compressed)
         note_temporary(compressed.shape.numel() * compressed.dtype.itemsize)
         payloads = compressed.payloads.items()
         return {payload_name(key, part): data for key in target.group for part, data in payloads}
@@ -141,6 +142,8 @@ class CompressWeights(ConversionOps):
         if self._error is not None:  # A later Transformers might never read the _Failure.
             raise self._error
         self._pruner.warn_of_unfit()
+        if not self.hf_quantizer.pre_quantized:  # A checkpoint's formats were chosen long ago.
+            self._growth.warn()
 
 
 def _check_tied(weight: torch.Tensor, held: CompressedTensor, group: tuple[str, ...]) -> None:

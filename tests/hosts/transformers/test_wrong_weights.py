@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 
 import hf_sparse
 from hf_sparse import CheckpointError, SparseConfig
+from tests.support.marks import MAY_GROW
 from tests.support.models import (
     QUERY,
     ROOT,
@@ -101,6 +102,7 @@ def test_a_wrong_shape_raises_when_compressing(name, checkpoint, tmp_path):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 @pytest.mark.parametrize("cls", [tf.AutoModelForCausalLM, tf.AutoModel])
+@MAY_GROW
 def test_reloading_in_another_dtype_converts_values_not_bits(cls, dtype, checkpoint, tmp_path):
     source = checkpoint("llama", torch.float16)
     model = load_compressed(source, format="bitmask")
@@ -110,6 +112,7 @@ def test_reloading_in_another_dtype_converts_values_not_bits(cls, dtype, checkpo
     assert_same_bits(outputs(reloaded), outputs(cls.from_pretrained(source, dtype=dtype)))
 
 
+@MAY_GROW
 def test_t5_sees_a_float_weight_in_the_dtype_it_keeps(checkpoint, tmp_path):
     """It casts activations to `wo.weight.dtype`, and keeps `wo` in float32 under float16."""
     source, cls, half = checkpoint("t5", torch.float32), model_class("t5"), {"dtype": torch.float16}
@@ -122,6 +125,7 @@ def test_t5_sees_a_float_weight_in_the_dtype_it_keeps(checkpoint, tmp_path):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+@MAY_GROW
 def test_converted_weights_are_neither_cast_nor_converted_back(dtype, checkpoint, tmp_path):
     source, cls = checkpoint("nomic_bert", dtype), model_class("nomic_bert")
     assert any("Wqkv" in key for key in load_file(source / "model.safetensors"))

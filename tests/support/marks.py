@@ -1,0 +1,6 @@
+"""Marks that several test files use."""
+
+import pytest
+
+# This is for tests that force a format on tiny, odd or unpruned tensors, which it makes larger.
+MAY_GROW = pytest.mark.filterwarnings("ignore:.* larger than dense:hf_sparse.SparseWarning")
