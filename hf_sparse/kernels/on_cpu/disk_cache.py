@@ -75,7 +75,8 @@ def cached_njit(function: Callable[..., Any], **options: Any) -> Any:
 
 def cached_cfunc(function: Callable[..., Any], signature: Any, **options: Any) -> Any:
     """As `numba.cfunc(signature, cache=True)`."""
-    kernel = CFunc(function, sigutils.normalize_signature(signature), locals={}, options=options)
+    types = sigutils.normalize_signature(signature)
+    kernel: Any = CFunc(function, types, locals={}, options=options)
     kernel._cache = _cache_for(function)
     kernel.compile()
     return kernel
