@@ -1,6 +1,8 @@
 """The `torch.library` ops through which every format's kernels run."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
@@ -42,23 +44,19 @@ def is_unobserved(tensor: torch.Tensor) -> bool:
     )
 
 
-def _is_direct(tensor: torch.Tensor) -> bool:
-    """Returns `is_unobserved`, and raises for the one observer that cannot use our ops."""
-    if is_unobserved(tensor):
-        return True
+def _refuse_onnx() -> None:
     if torch.onnx.is_in_onnx_export():
         raise RuntimeError(
             "ONNX has no operator that decodes compressed weights. Call model.dequantize() before "
             "exporting."
         )
-    return False
 
 
 def decode(
     payloads: Tensors, format: str, version: int, shape: Sequence[int], dtype: torch.dtype
 ) -> torch.Tensor:
     """Decodes into a new tensor for each call, so that threads and streams share nothing."""
-    run = _decode if _is_direct(payloads[0]) else torch.ops.hf_sparse.decode.default
+    run = _decode if is_unobserved(payloads[0]) else torch.ops.hf_sparse.decode.default
     return run(payloads, format, version, shape, dtype)
 
 
@@ -86,7 +84,7 @@ def select(
     index: torch.Tensor,
 ) -> torch.Tensor:
     """Returns `decode(...)[index]`, decoding nothing else. An entry out of range stays unset."""
-    run = _select if _is_direct(index) else torch.ops.hf_sparse.select.default
+    run = _select if is_unobserved(index) else torch.ops.hf_sparse.select.default
     return run(payloads, format, version, shape, dtype, index)
 
 
@@ -97,7 +95,7 @@ def multiply(
 
     Shapes, dtypes and devices must already agree.
     """
-    run = _multiply if _is_direct(x) else torch.ops.hf_sparse.multiply.default
+    run = _multiply if is_unobserved(x) else torch.ops.hf_sparse.multiply.default
     return run(payloads, format, x, bias, rows)
 
 
@@ -108,7 +106,7 @@ def multiply_chosen(
 
     `shape` is [experts, outputs, inputs]. A number out of range counts as the nearest expert.
     """
-    run = _multiply_chosen if _is_direct(x) else torch.ops.hf_sparse.multiply_chosen.default
+    run = _multiply_chosen if is_unobserved(x) else torch.ops.hf_sparse.multiply_chosen.default
     return run(payloads, format, x, chosen, shape)
 
 
@@ -198,15 +196,21 @@ def _contiguous(payloads: Tensors) -> list[torch.Tensor]:
     return [payload.contiguous() for payload in payloads]
 
 
-_LIBRARY.impl("decode", _decode, "CompositeExplicitAutograd")
-_LIBRARY.impl("decode_after", lambda *args: _decode(*args[:-1]), "CompositeExplicitAutograd")
-_LIBRARY.impl("select", _select, "CompositeExplicitAutograd")
-_LIBRARY.impl("multiply", _multiply, "CompositeExplicitAutograd")
-_LIBRARY.impl("multiply_chosen", _multiply_chosen, "CompositeExplicitAutograd")
-torch.library.register_fake("hf_sparse::decode", _decode_result, lib=_LIBRARY)
-torch.library.register_fake(
-    "hf_sparse::decode_after", lambda *args: _decode_result(*args[:-1]), lib=_LIBRARY
-)
-torch.library.register_fake("hf_sparse::select", _select_result, lib=_LIBRARY)
-torch.library.register_fake("hf_sparse::multiply", _multiply_result, lib=_LIBRARY)
-torch.library.register_fake("hf_sparse::multiply_chosen", _multiply_chosen_result, lib=_LIBRARY)
+def _register(name: str, run: Callable[..., Any], result: Callable[..., Any]) -> None:
+    """Each of ONNX's exporters comes through one of the two."""
+
+    def traced(function: Callable[..., Any], *args: Any) -> torch.Tensor:
+        _refuse_onnx()
+        return function(*args)
+
+    _LIBRARY.impl(name, functools.partial(traced, run), "CompositeExplicitAutograd")
+    torch.library.register_fake(
+        f"hf_sparse::{name}", functools.partial(traced, result), lib=_LIBRARY
+    )
+
+
+_register("decode", _decode, _decode_result)
+_register("decode_after", lambda *a: _decode(*a[:-1]), lambda *a: _decode_result(*a[:-1]))
+_register("select", _select, _select_result)
+_register("multiply", _multiply, _multiply_result)
+_register("multiply_chosen", _multiply_chosen, _multiply_chosen_result)

@@ -119,6 +119,12 @@ class CompressedModule(nn.Module):
         else:
             assign(self, name, value)
 
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        if name in self.__dict__.get("_held", ()):
+            setattr(self, name, param)
+        else:
+            super().register_parameter(name, param)
+
     def _can_share(self, name: str, value: object) -> bool:
         return (
             isinstance(value, LazyWeight)

@@ -21,6 +21,7 @@ WRITES = [
     "layer.weight.data.copy_(new)",
     "layer.weight.data.clamp_(-0.01, 0.01)",
     "layer.weight = nn.Parameter(new)",
+    "layer.register_parameter('weight', nn.Parameter(new))",
     "layer.weight[0] = 0",
     "layer.weight[new > 0] = 0",
     "layer.weight[1].copy_(layer.weight[2])",
