@@ -6,7 +6,7 @@ OLDEST := .venv/oldest
 # Two processes share the cores, so threads that wait must not spin.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 
-.PHONY: demo test test-slow test-oldest lint notebooks gpu-check
+.PHONY: demo test test-slow test-oldest sweep lint notebooks gpu-check
 
 demo: $(INSTALLED)
 	$(BIN)/python -m benchmarks.demo
@@ -22,6 +22,10 @@ test-oldest: $(OLDEST)/installed
 	PYTHONPATH=$(CURDIR)/$(OLDEST) PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
 		$(PYTEST) -p xdist -m "not slow and not hub" \
 		tests/checkpoint tests/convert tests/hosts tests/hub tests/interop
+
+# Every model type of Transformers, or only some: make sweep TYPES="llama t5"
+sweep: $(INSTALLED)
+	$(BIN)/python -m benchmarks.sweep $(TYPES) $(FLAGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

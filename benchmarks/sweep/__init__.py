@@ -1,0 +1,1 @@
+"""Compares every model type of Transformers, built small, with its compressed self."""
