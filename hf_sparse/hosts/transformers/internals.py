@@ -180,6 +180,8 @@ class Oversight:
 
     dtypes: Mapping[str, torch.dtype]  # These tensors are cast so, whatever the model's dtype.
     after_reading: Callable[[LoadStateDictInfo], None]  # It comes before any gap is filled.
+    # This gives the file of each tensor that stays as it is stored, or None if all of them do.
+    unedited: Callable[[list[WeightTransform]], Mapping[str, str] | None]
 
 
 _SUPPLY, _OVERSIGHT = "_hf_sparse_supply", "_hf_sparse_oversight"
@@ -218,6 +220,8 @@ def _wrap_reading() -> None:
             exact = {f"^{re.escape(name)}$": dtype for name, dtype in oversight.dtypes.items()}
             plan = exact | (config.dtype_plan or {})
             call.arguments["load_config"] = dataclasses.replace(config, dtype_plan=plan)
+            if "disk" in (config.device_map or {}).values():
+                _offload_from(call, oversight.unedited(config.weight_mapping or []))
         result = _read_supplied(read, call, supply) if supply else read(*call.args, **call.kwargs)
         if oversight is not None:
             oversight.after_reading(result[0])
@@ -226,11 +230,17 @@ def _wrap_reading() -> None:
     PreTrainedModel._load_pretrained_model = staticmethod(read_overseen)  # type: ignore[method-assign]
 
 
+def _offload_from(call: inspect.BoundArguments, files: Mapping[str, str] | None) -> None:
+    """Offloading to disk points into the files, so it must not be told of a tensor that differs."""
+    if files is not None:
+        places = {"weight_map": {key: Path(file).name for key, file in files.items()}}
+        config = call.arguments["load_config"]
+        call.arguments["load_config"] = dataclasses.replace(config, sharded_metadata=places)
+
+
 def _read_supplied(read: Callable[..., Any], call: inspect.BoundArguments, supply: Supply) -> Any:
+    _offload_from(call, supply.files)
     config = call.arguments["load_config"]
-    # Offloading to disk points into the files, so it must not be told of a decoded tensor.
-    places = {"weight_map": {key: Path(file).name for key, file in supply.files.items()}}
-    call.arguments["load_config"] = dataclasses.replace(config, sharded_metadata=places)
     call.arguments["state_dict"] = dict(supply.tensors)
     # Only a quantizer that works on the fly is given one tensor at a time, to encode.
     config.hf_quantizer.pre_quantized = False

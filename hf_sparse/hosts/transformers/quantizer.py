@@ -13,7 +13,7 @@ from transformers.utils.loading_report import LoadStateDictInfo
 
 from hf_sparse.checkpoint.location import Location, open_shards
 from hf_sparse.checkpoint.payloads import Found, check_structures
-from hf_sparse.checkpoint.reader import open_dense
+from hf_sparse.checkpoint.reader import SUFFIX, open_dense
 from hf_sparse.errors import CheckpointError
 from hf_sparse.formats import Spec
 from hf_sparse.hosts.transformers import internals
@@ -100,7 +100,8 @@ class SparseQuantizer(SavingQuantizer):
         )
         loading = _Loading(model, files, expected, LoadOptions.current(), is_lenient)
         self._loading, after_reading = loading, functools.partial(self._after_reading, loading)
-        oversight = internals.Oversight(unusual_dtypes(model, expected), after_reading)
+        unpruned = functools.partial(_unpruned_in_files, loading)
+        oversight = internals.Oversight(unusual_dtypes(model, expected), after_reading, unpruned)
         internals.oversee_reading(model, oversight)
         self._is_distributed = is_distributed(model)
         origin = origin_of(str(model.name_or_path), files)
@@ -278,6 +279,17 @@ class SparseQuantizer(SavingQuantizer):
 
 def add_card_on_push(model: PreTrainedModel, origin: Location | None) -> None:
     internals.replace_upload(model, functools.partial(push_saved, origin))
+
+
+def _unpruned_in_files(loading: _Loading, conversions: Conversions) -> dict[str, str] | None:
+    """A pruned weight may stay dense, and must then not be read from its file again."""
+    targets = loading.op.targets if loading.op else {}
+    pruned = {name for name, target in targets.items() if target.prune is not None}
+    if not pruned or not loading.files or not loading.files[0].endswith(SUFFIX):
+        return None
+    tensors = open_dense(loading.files)
+    routes = route_keys(loading.model, tensors, conversions)
+    return {k: lazy.file for k, lazy in tensors.items() if pruned.isdisjoint(routes[k].targets)}
 
 
 def _differing_in(files: list[str], model: PreTrainedModel) -> list[str]:

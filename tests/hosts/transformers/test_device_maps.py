@@ -10,7 +10,8 @@ from transformers import modeling_utils
 from transformers.integrations import accelerate as planner
 
 from hf_sparse import SparseConfig
-from tests.support.models import load_compressed
+from tests.support.models import formats, load_compressed, outputs
+from tests.support.tensors import assert_same_bits
 
 GIB = 2**30
 BALANCED = ["auto", "balanced", "balanced_low_0"]
@@ -88,3 +89,12 @@ def test_a_saved_model_is_balanced_too(how, planned, tmp_path):
     room = 2 * 2 * 8 * 3 * 64 * 128
     held = planned(load, how, [3 * room] * 4)
     assert held.keys() <= set(range(4)) and len(held) >= 3 and max(held.values()) <= 2 * room
+
+
+@pytest.mark.filterwarnings("ignore::hf_sparse.SparseWarning")
+def test_a_pruned_weight_that_stays_dense_is_offloaded_pruned(checkpoint, tmp_path):
+    folder = checkpoint("llama", torch.float32)
+    loading = {"device_map": {"model": "disk", "lm_head": "cpu"}, "offload_folder": tmp_path}
+    held, offloaded = (load_compressed(folder, loading=own, prune=0.02) for own in ({}, loading))
+    assert not formats(held)
+    assert_same_bits(outputs(offloaded), outputs(held))
