@@ -43,7 +43,6 @@ class _Address:
 class LazyWeight(torch.Tensor):
     """A whole compressed weight, or a view of one."""
 
-    _is_hf_initialized = True  # This tells Transformers not to fill it with random numbers.
     reference: Reference
     _steps: Steps
     on_freeze: Callable[[], object] | None = None
@@ -68,6 +67,15 @@ class LazyWeight(torch.Tensor):
             )  # fmt: skip
         weight.reference, weight._steps = reference, steps
         return weight
+
+    @property
+    def _is_hf_initialized(self) -> bool:
+        """Tells Transformers not to fill it with random numbers.
+
+        A dense weight's views lack this flag, and some models count on writing to them as they
+        load. An offloaded dense weight ignores such a write.
+        """
+        return self.reference.is_parameter or self.is_meta
 
     @property
     def is_whole(self) -> bool:

@@ -116,6 +116,16 @@ def test_replacing_one_side_of_a_tie(change, is_tied_again, twins, tmp_path):
     assert_alike_also_when_saved(model, dense, tmp_path)
 
 
+def test_a_model_that_zeroes_a_row_as_it_loads(tmp_path):
+    cls, sizes = tf.ChineseCLIPTextModel, SMALL | {"intermediate_size": 64}
+    saved = cls(cls.config_class(**sizes)).bfloat16()
+    saved.get_input_embeddings().weight.data[0] = 1
+    saved.save_pretrained(tmp_path)
+    dense, model = cls.from_pretrained(tmp_path), load_compressed(tmp_path, cls, embeddings=True)
+    assert "embeddings.word_embeddings" in formats(model)
+    assert torch.equal(*(own.get_input_embeddings().weight for own in (model, dense)))
+
+
 def test_a_model_that_rescales_its_weights_as_it_runs(checkpoint):
     rescaling = {"rescale_every": 1}
     dense = hf_sparse.load(checkpoint("rwkv"), **rescaling)
