@@ -22,18 +22,13 @@ def guesses(model: PreTrainedModel, method: str) -> Iterator[Arguments]:
     tokens = torch.arange(5, 5 + _LENGTH)[None]
     plain = dict.fromkeys(("input_ids", "decoder_input_ids", "qformer_input_ids"), tokens)
     text = plain | {"attention_mask": _ones(1, _LENGTH), "bbox": _ones(1, _LENGTH, 4)}
-    plain["use_cache"] = False
+    plain |= {"use_cache": False}
     media = [*_images(config), *_sounds(config), *_others(config, tokens)]
     media = [each for each in media if next(iter(each)) in accepted]
     has_tower = method == "forward" and any(hasattr(model, name) for name in TOWERS)
     candidates = [text] if has_tower and model.can_generate() else []
-    candidates += [
-        *(text | each for each in media),
-        text,
-        *(plain | each for each in media),
-        *media,
-    ]
-    candidates.append(plain)
+    candidates += [text | each for each in [*media, {}]]
+    candidates += [plain | each for each in [*media, {}]] + media
     seen = []
     for candidate in candidates:
         arguments = {key: value for key, value in candidate.items() if key in accepted}
@@ -70,6 +65,8 @@ def _images(config: PreTrainedConfig) -> Iterator[Arguments]:
                 "pixel_values": _noise(1, *counts, channels, height, width),
                 "image_sizes": sizes,
             }
+    seen_by = _ones(1, _LENGTH, 1)
+    yield {"image_attention_mask": seen_by, "pixel_values": _noise(1, 1, channels, *size)}
     yield {"pixel_values_videos": _noise(1, frames, channels, *size)}
 
 
@@ -107,7 +104,10 @@ def _others(config: PreTrainedConfig, tokens: torch.Tensor) -> Iterator[Argument
         "future_values": _noise(1, 4),
         "future_time_features": _noise(1, 4, 0),
     }
+    if codebooks := _field(config, "num_codebooks", 0) or len(_field(config, "delay_pattern", [])):
+        yield {"decoder_input_ids": tokens.repeat(codebooks, 1)}
     if not _field(config, "vocab_size", 0):
+        yield {"hidden_states": _noise(1, width, _LENGTH)}
         yield {"inputs_embeds": _noise(1, _LENGTH, width)}
 
 

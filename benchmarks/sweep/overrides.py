@@ -49,6 +49,7 @@ ARGUMENTS = _by_type(
 OVERRIDES = _by_type(
     {
         "bamba": {"attn_layer_indices": [1]},
+        "blip-2 instructblip": {"image_token_index": 5, "num_query_tokens": 1},
         "chameleon": {"vocabulary_map": {"<image>": 300}},
         "dbrx": {"attn_config.rope_theta": 1e4, "attn_config.clip_qkv": 8.0},
         "deepseek_ocr2": {"text_config.mlp_layer_types": ["dense", "sparse"]},
@@ -78,7 +79,6 @@ OVERRIDES = _by_type(
         "sam2_vision_model": _within("backbone_config", _HIERA | {"image_size": [64, 64]}),
         "align": _within("vision_config", _EFFICIENT),
         "zamba": _ZAMBA | {"layers_block_type": ["hybrid"] * 2},
-        "zamba2": _ZAMBA | {"kv_channels": 32},
         "sam3 sam3_lite_text": _SAM3,
         "sam3_tracker": _SAM3 | _PROMPTS | {"prompt_encoder_config.patch_size": 16},
         "seggpt": {"merge_index": 0, "image_size": [64, 32]},
