@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from pathlib import Path, PurePosixPath
 
+from hf_sparse.checkpoint.counting import check_index_length, check_tensor_count
 from hf_sparse.checkpoint.dense_file import DenseFile
 from hf_sparse.checkpoint.location import INDEX_NAME, WEIGHTS_NAME
 from hf_sparse.checkpoint.reader import SUFFIX
@@ -120,6 +121,7 @@ def find_groups(files: Mapping[str, Path]) -> Iterator[tuple[str, list[str]]]:
             continue  # Transformers reads that file alone, so it must not depend on the others.
         if members and members.keys() <= free:
             free -= members.keys()
+            check_tensor_count(files[member] for member in members)
             yield path, sorted(members)
         elif missing and path == INDEX_NAME and WEIGHTS_NAME not in files and members.keys() & free:
             raise CheckpointError(
@@ -131,8 +133,9 @@ def find_groups(files: Mapping[str, Path]) -> Iterator[tuple[str, list[str]]]:
 
 def _shards_in(index: Path) -> dict[str, str]:
     """Each file that it lists, with one of its tensors. A file that is no index lists none."""
+    check_index_length(text := index.read_bytes(), index)
     try:
-        places = json.loads(index.read_bytes())["weight_map"]
+        places = json.loads(text)["weight_map"]
         return {posixpath.normpath(file): key for key, file in reversed(places.items())}
     except (AttributeError, KeyError, TypeError, ValueError, RecursionError):
         return {}

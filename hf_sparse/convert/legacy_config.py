@@ -16,8 +16,9 @@ def with_legacy_keys(config: dict[str, Any]) -> dict[str, Any]:
     }
     legacy = {"torch_dtype": config["dtype"]} if config.get("dtype") else {}
     rope, model_type = config.get("rope_parameters") or {}, config.get("model_type", "")
-    if "full_attention" in rope and model_type.startswith("gemma3"):
-        legacy["rope_local_base_freq"] = rope["sliding_attention"]["rope_theta"]
+    local = rope.get("sliding_attention") or {}
+    if "full_attention" in rope and "rope_theta" in local and model_type.startswith("gemma3"):
+        legacy["rope_local_base_freq"] = local["rope_theta"]
         rope = rope["full_attention"]
     if "rope_theta" in rope:
         own = {key: rope[key] for key in _OWN_KEYS if key in rope}

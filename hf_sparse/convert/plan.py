@@ -89,7 +89,7 @@ class Planner:
         if missing := guide.missing():
             self.notes.append(
                 f"{group.folder}{group.name} lacks {len(missing)} of the model's tensors, first "
-                f"{missing[0]}. Transformers will make those up, as it does for the source."
+                f"{missing[0]}. The result decompresses, but does not load as this model."
             )
         return guide
 

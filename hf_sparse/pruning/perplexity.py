@@ -32,6 +32,8 @@ def perplexity(model: nn.Module, windows: Calibration) -> float:
     loss, count = torch.zeros((), dtype=torch.float64), 0
     with evaluating(model):
         for sample in split_samples(windows):
+            if "input_ids" not in sample:
+                raise ValueError(f"Perplexity needs input_ids, but a window has {list(sample)}.")
             check_tokens(model, sample)
             tokens = sample["input_ids"].to(language_model.device)
             # An adapter may put a learned prompt before the tokens.

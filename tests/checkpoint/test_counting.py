@@ -44,6 +44,12 @@ def test_the_commands(crowded, fails, tmp_path):
         assert f"at most {MOST}." in fails(*arguments)
 
 
+def test_a_model_in_a_subfolder(crowded, fails, tmp_path_factory):
+    assert f"at most {MOST}." in fails(
+        "compress", crowded.parent, tmp_path_factory.mktemp("o") / "o"
+    )
+
+
 def test_words_in_the_metadata_are_no_tensors(tmp_path, monkeypatch):
     save_file({"a": torch.ones(1)}, tmp_path / "a", {"note": '{"data_offsets": [0, 1]}' * 3})
     monkeypatch.setattr(limits, "TENSORS", 1)

@@ -171,8 +171,8 @@ def test_errors_are_one_line_with_a_remedy(dense, compressed, checkpoint, fails,
 def test_a_source_that_lacks_a_tensor_is_compressed_with_a_note(dense, run, tmp_path):
     edit_tensors(dense, lambda tensors: tensors.pop("model.norm.weight"))
     assert "first model.norm.weight" in run("compress", dense, tmp_path / "out").err
-    info = hf_sparse.load(tmp_path / "out", output_loading_info=True)[1]
-    assert list(info["missing_keys"]) == ["model.norm.weight"]
+    with pytest.raises(hf_sparse.CheckpointError, match="first model.norm.weight"):
+        hf_sparse.load(tmp_path / "out")
 
 
 def test_exit_status_of_the_real_process(tmp_path):

@@ -43,6 +43,8 @@ def _from_pretrained(
         )
 
     with explained(name or "the model", is_ours):
+        if location and Path(location.name).is_dir() and not asked and is_ours():
+            location.check_tensor_count()  # Transformers would first parse the index.
         if asked and location and not args and _is_foreign(location, kwargs):
             return _load_foreign(cls, location, kwargs)
         return load(cls, name, *args, **kwargs)

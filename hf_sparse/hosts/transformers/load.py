@@ -21,6 +21,8 @@ from hf_sparse.hosts.transformers.save_pretrained import save_safely
 from hf_sparse.interop.recognition import is_foreign_part
 from hf_sparse.nn.functional import EXACT, FUSED, check_matmul
 
+_PACKED = ".weight_packed"  # Transformers reads these only if the config has today's key for them.
+
 
 def load(
     name_or_folder: str | os.PathLike[str],
@@ -71,9 +73,8 @@ def open_base(
     if (labels := labels_of(adapter)) and labels != checkpoint.config.num_labels:
         checkpoint.config.num_labels = labels
         if any("Classification" in name for name in checkpoint.config.architectures or ()):
-            kwargs["ignore_mismatched_sizes"] = (
-                True  # The adapter's classifier replaces the base's.
-            )
+            # The adapter's classifier replaces the base's.
+            kwargs["ignore_mismatched_sizes"] = True
     return checkpoint
 
 
@@ -118,7 +119,8 @@ def load_checkpoint(
             model, info = model_class.from_pretrained(
                 checkpoint.location.name, config=config, output_loading_info=True, **kwargs
             )
-    if parts := sorted(filter(is_foreign_part, info["unexpected_keys"])):
+    unused = sorted(info["unexpected_keys"])
+    if parts := [key for key in unused if is_foreign_part(key) or key.endswith(_PACKED)]:
         raise CheckpointError(
             f"{checkpoint.location.name} holds {parts[0]}, but its config.json does not say how it "
             "is compressed. Restore that file."

@@ -47,11 +47,13 @@ class Checkpoint:
     @property
     def saving_class(self) -> Any:
         config = self.config
-        architecture = (config.architectures or [""])[0]
-        for auto_name, reference in getattr(config, "auto_map", {}).items():
+        architecture = str((config.architectures or [""])[0])
+        if not isinstance(auto_map := getattr(config, "auto_map", {}), dict):
+            raise CheckpointError(f"auto_map in config.json is {auto_map!r}. Restore that file.")
+        for auto_name, reference in auto_map.items():
             if str(reference).endswith(f".{architecture}") and hasattr(transformers, auto_name):
                 return getattr(transformers, auto_name)
-        if architecture and hasattr(transformers, architecture):
+        if hasattr(getattr(transformers, architecture, None), "state_dict"):
             return getattr(transformers, architecture)
         if self.auto_class is not None:
             return self.auto_class

@@ -11,6 +11,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.quantizers import register_quantizer
 from transformers.utils.loading_report import LoadStateDictInfo
 
+from hf_sparse.checkpoint.counting import check_tensor_count
 from hf_sparse.checkpoint.location import Location, open_shards
 from hf_sparse.checkpoint.payloads import Found, check_structures
 from hf_sparse.checkpoint.reader import SUFFIX, open_dense
@@ -94,6 +95,7 @@ class SparseQuantizer(SavingQuantizer):
 
     def _process_model_before_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> None:
         config, files = self.quantization_config, kwargs.get("checkpoint_files") or []
+        check_tensor_count(files)
         expected = {name: Spec(p.dtype, p.shape) for name, p in model.state_dict().items()}
         is_lenient = bool(
             internals.argument_of_caller("from_pretrained", "ignore_mismatched_sizes")

@@ -200,3 +200,19 @@ def test_a_bare_key_is_explained(checkpoint, fails, tmp_path):
             checkpoint(), hidden_act="swishy", quantization_config=SparseConfig()
         )
     assert "no entry 'swishy'" in fails("generate", tmp_path, "w5")
+
+
+def test_packed_weights_that_no_quantizer_reads_are_refused(checkpoint, tmp_path):
+    shutil.copytree(checkpoint(), tmp_path, dirs_exist_ok=True)
+    name = f"{QUERY}.weight"
+    edit_tensors(tmp_path, lambda own: own.update({f"{name}_packed": own.pop(name).int()}))
+    with pytest.raises(CheckpointError, match="weight_packed, but its config.json"):
+        hf_sparse.load(tmp_path)
+
+
+@pytest.mark.parametrize("change", [{"architectures": ["LlamaConfig"]}, {"auto_map": [1]}])
+def test_a_config_that_names_no_class_says_so(change, checkpoint, tmp_path):
+    shutil.copytree(checkpoint(), tmp_path, dirs_exist_ok=True)
+    edit_config(tmp_path, lambda config: config.update(change))
+    with pytest.raises(CheckpointError, match="config.json"):
+        hf_sparse.load(tmp_path)
