@@ -1,6 +1,7 @@
 """Every use of accelerate's private state, which is how it keeps track of offloaded weights."""
 
 import functools
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from importlib.metadata import version
 from typing import Any
@@ -12,6 +13,8 @@ from hf_sparse.patches import wrap_method
 
 # It is given a tensor and the offload folder, and returns the same tensor mapped from there.
 ToDisk = Callable[[torch.Tensor, str | None], torch.Tensor]
+
+_WITH_PARENT: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
 
 
 def _hooks(module: nn.Module) -> list[Any]:
@@ -30,7 +33,12 @@ def _offloading_hooks(module: nn.Module) -> list[Any]:
 
 
 def is_offloaded(module: nn.Module) -> bool:
-    return bool(_offloading_hooks(module))
+    return bool(_offloading_hooks(module)) or is_offloaded_with_parent(module)
+
+
+def is_offloaded_with_parent(module: nn.Module) -> bool:
+    """Whether a module around this one fetches its parameters, as `preload_module_classes` has."""
+    return module in _WITH_PARENT
 
 
 def leave_to_follow(name: str, follow: Callable[[nn.Module], None]) -> None:
@@ -53,6 +61,10 @@ def leave_to_follow(name: str, follow: Callable[[nn.Module], None]) -> None:
         result = method(hook, module, *args, **kwargs)
         for moved in module.modules() if hook.place_submodules else [module]:
             follow(moved)
+            if hook.offload and moved is not module and method.__name__ != "detach_hook":
+                _WITH_PARENT.add(moved)
+            elif hook.offload:
+                _WITH_PARENT.discard(moved)
         return result
 
     def step(method: Callable[..., Any], hook: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -24,11 +24,11 @@ def wrap_method(owner: type, name: str, wrapper: Callable[..., Any]) -> None:
         raise missing_name_error(owner, name)
     own = vars(owner).get(name)  # Another library may have wrapped it already.
 
-    def inherited(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def inherited(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         return getattr(super(owner, self), name)(*args, **kwargs)
 
     @functools.wraps(getattr(owner, name))
-    def wrapped(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def wrapped(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         return wrapper(own or inherited, self, *args, **kwargs)
 
     setattr(owner, name, wrapped)
@@ -42,7 +42,7 @@ def wrap_class_method(owner: type, name: str, wrapper: Callable[..., Any]) -> No
     function = own.__func__
 
     @functools.wraps(function)
-    def wrapped(cls: type, *args: Any, **kwargs: Any) -> Any:
+    def wrapped(cls: type, /, *args: Any, **kwargs: Any) -> Any:
         return wrapper(function, cls, *args, **kwargs)
 
     setattr(owner, name, classmethod(wrapped))

@@ -47,7 +47,7 @@ def fill(
     for _, part, host in parts:
         host.prepare(part)
     slots = {name: entry.slot for name, entry in state.items() if entry.slot}
-    unfit = unfit_weights(slots)
+    unfit = unfit_weights(model, slots)
     # Parameters that are made in inference mode could not take part in training later.
     with torch.inference_mode(False), torch.no_grad():
         for name, arrival in chosen.items():

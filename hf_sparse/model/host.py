@@ -26,6 +26,10 @@ class Host(ABC):
         """The weights that the library will make one, even if they are still apart."""
 
     @abstractmethod
+    def why_unfit(self, model: Any, weight: str) -> str | None:
+        """Why this model's code would not work with that weight compressed, if it would not."""
+
+    @abstractmethod
     def prepare(self, model: Any) -> None:
         """Comes before a model is compressed or filled in place, and raises if it cannot be."""
 

@@ -10,6 +10,7 @@ from torch import nn
 from hf_sparse.bits.views import count_nonzero, dtype_name
 from hf_sparse.formats import DENSE
 from hf_sparse.model.dense_reasons import why_dense
+from hf_sparse.nn.marker import MARKER
 from hf_sparse.nn.module import local_tensor
 from hf_sparse.nn.slots import Slot, own_slots, weight_slots
 from hf_sparse.text import readable_size, table
@@ -116,7 +117,7 @@ def report(model: nn.Module) -> Report:
                 layers.append(_compressed_row(f"{prefix}.{slot.attribute}".lstrip("."), slot))
             seen |= payloads
         for name, tensor in module.named_parameters(prefix, recurse=False):
-            if id(tensor) in seen:
+            if id(tensor) in seen or name.endswith(MARKER):
                 continue
             seen.add(id(tensor))
             local = local_tensor(tensor)

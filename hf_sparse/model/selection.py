@@ -53,18 +53,23 @@ def heads_of(model: nn.Module) -> dict[nn.Module, bool]:
     return {layer: tokens for _, part, host in parts for layer, tokens in host.heads(part).items()}
 
 
-def unfit_weights(slots: Mapping[str, Slot]) -> dict[str, str]:
+def unfit_weights(model: nn.Module, slots: Mapping[str, Slot]) -> dict[str, str]:
     """The dense weights that cannot be held compressed, whatever the settings, and why."""
-    return {
+    reasons = {
         key: f"{type(slot.module).__name__} is a custom layer class"
         for key, slot in slots.items()
         if not slot.is_replaceable and not slot.is_compressed
     }
+    for prefix, part, host in hosted_parts(model):
+        for key in slots:
+            if key.startswith(prefix) and (why := host.why_unfit(part, key.removeprefix(prefix))):
+                reasons[key] = why
+    return reasons
 
 
 def select(model: nn.Module, settings: Settings) -> Selection:
     slots, hosted = weight_slots(model), tuple(part.prefix for part in hosted_parts(model))
-    groups, heads, unfit = tied_groups(model), heads_of(model), unfit_weights(slots)
+    groups, heads, unfit = tied_groups(model), heads_of(model), unfit_weights(model, slots)
     reasons = {
         key: _why_not_asked(key, slot, heads.get(slot.module), settings) or unfit.get(key)
         for key, slot in slots.items()

@@ -15,10 +15,12 @@ from hf_sparse.accelerate_internals import is_offloaded
 from hf_sparse.errors import warn
 from hf_sparse.nn.marker import MARKER
 from hf_sparse.nn.module import CompressedModule
+from hf_sparse.nn.writing import was_assigned
 
 _WATCH = "_hf_sparse_watch"
 
 _MODELS: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
+_WARNED_OF: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
 _CHECKED: "weakref.WeakSet[torch.optim.Optimizer]" = weakref.WeakSet()
 
 
@@ -54,10 +56,16 @@ def _check_first_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     if torch.compiler.is_compiling() or optimizer in _CHECKED:
         return
     _CHECKED.add(optimizer)
-    held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    if any(map(was_assigned, parameters)):
+        warn(
+            "this optimizer holds a parameter that was assigned to a compressed layer. The layer "
+            "keeps a copy, so the parameter gets no gradient. Add a LoRA adapter, or call "
+            "model.dequantize() before assigning it."
+        )
+    held = set(map(id, parameters))
     untrained = {layer for model in list(_MODELS) for layer in _meant_to_learn(model, held)}
-    for layer in untrained:  # They are frozen in effect, and this makes the warning come once.
-        layer.freeze_weights()
+    _WARNED_OF.update(untrained)
     if untrained:
         warn(
             f"{len(untrained)} compressed layers get no gradient, so this optimizer trains only "
@@ -76,6 +84,6 @@ def _meant_to_learn(model: nn.Module, held: set[int]) -> list[CompressedModule]:
         layer
         for layer in model.modules()
         if isinstance(layer, CompressedModule)
-        and not (layer.is_frozen or is_offloaded(layer))
+        and not (layer.is_frozen or is_offloaded(layer) or layer in _WARNED_OF)
         and (is_for_all or id(layer._parameters[MARKER]) in held)
     ]

@@ -56,8 +56,9 @@ class Marker(nn.Parameter):
 
 
 def make_marker(dtype: torch.dtype, device: torch.device | str, is_frozen: bool) -> Marker:
+    """It has two axes, since code that looks for norms and biases takes every vector for one."""
     with torch.inference_mode(False):
-        marker = Marker(torch.empty(0, dtype=dtype, device=device), requires_grad=False)
+        marker = Marker(torch.empty(0, 0, dtype=dtype, device=device), requires_grad=False)
     marker.is_frozen = is_frozen
     return marker
 
@@ -80,3 +81,6 @@ def follow_offloading() -> None:
 def _marker_like(tensor: torch.Tensor, is_frozen: bool) -> Marker:
     """Pickles name this function, so it cannot move."""
     return make_marker(tensor.dtype, tensor.device, is_frozen)
+
+
+torch.serialization.add_safe_globals([_marker_like])

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import nn
 
-from hf_sparse.accelerate_internals import keep_onloaded
 from hf_sparse.backend import check_placement
 from hf_sparse.errors import CheckpointError, warn
 from hf_sparse.formats import PARTS, CompressedTensor, Stored
@@ -19,7 +18,7 @@ from hf_sparse.nn.marker import MARKER, make_marker, settle_marker
 from hf_sparse.nn.state import checked_payloads
 from hf_sparse.nn.traced import TracedWeight
 from hf_sparse.nn.weight import LazyWeight
-from hf_sparse.nn.writing import Reference, assign, to_dense, track
+from hf_sparse.nn.writing import Reference, Tie, assign, hand_over, tie_of, to_dense, track
 from hf_sparse.torch_internals import is_any_autocast_enabled
 
 
@@ -49,6 +48,7 @@ class CompressedModule(nn.Module):
     _held: dict[str, Stored]
     _payload_names: dict[str, tuple[tuple[str, str], ...]]
     _bindings: Mapping[str, Binding | None] = MappingProxyType({})
+    _ties: Mapping[str, Tie] = MappingProxyType({})
 
     _hf_quantized_needs_local_tp = True  # This makes tensor parallelism pass plain tensors.
 
@@ -79,6 +79,7 @@ class CompressedModule(nn.Module):
         # would arrive for the marker.
         device = self._parameters[MARKER].device if stored.device.type == "meta" else stored.device  # type: ignore[union-attr]
         self._parameters[MARKER] = make_marker(compute_dtype, device, self.is_frozen)
+        self._ties = {**self._ties, name: tie_of(self.stored(name))}
         track(self)
 
     def stored(self, name: str) -> CompressedTensor:
@@ -105,7 +106,10 @@ class CompressedModule(nn.Module):
         stored = self.stored(name)
         if torch.compiler.is_compiling():
             dense = to_dense(stored.decompress(), self.compute_dtype, self.transposed)
-            return dense.as_subclass(TracedWeight)
+            # Without dynamo, as in `torch.export`, a traced tensor cannot change its class.
+            return (
+                dense.as_subclass(TracedWeight) if torch.compiler.is_dynamo_compiling() else dense
+            )
         weight = LazyWeight(Reference(stored, self.compute_dtype, self.transposed, True))
         weight.on_freeze = self.freeze_weights
         return weight
@@ -114,8 +118,7 @@ class CompressedModule(nn.Module):
         if name not in self.__dict__.get("_held", ()):
             super().__setattr__(name, value)
         elif self._can_share(name, value):  # That ties the two, or ends a `weight += x`.
-            self.hold(name, value.reference.stored, value.dtype)
-            keep_onloaded(self)
+            hand_over([(self, name)], value.reference.stored, value.dtype)
         else:
             assign(self, name, value)
 

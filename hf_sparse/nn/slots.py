@@ -90,7 +90,8 @@ class Slot(NamedTuple):
     def restore(self, weight: nn.Parameter | None = None) -> nn.Parameter:
         """Undoes `compress`. It decodes nothing if it is given the `weight` to tie this one to."""
         module, name, kind = self.module, self.attribute, self._kind()
-        weight = nn.Parameter(self.weight.decode()) if weight is None else weight  # type: ignore[attr-defined]
+        if weight is None:
+            weight = nn.Parameter(self.weight.decode(), not module.is_frozen)  # type: ignore[attr-defined]
         for _, key in module._payload_names.pop(name):
             del module._parameters[key]
         del module._held[name]

@@ -179,6 +179,19 @@ class LazyWeight(torch.Tensor):
     def data_ptr(self) -> Any:
         return _Address(self.reference.key[0], int(self.storage_offset()))
 
+    def _write_by_element(self, method: str, *args: Any) -> "LazyWeight":
+        """These methods pass the dispatcher by, and would read memory that is not there."""
+        self.copy_(
+            getattr(self.decode().clone(), method)(
+                *tree_map_only(LazyWeight, LazyWeight.decode, args)
+            )
+        )
+        return self
+
+    apply_ = functools.partialmethod(_write_by_element, "apply_")
+    map_ = functools.partialmethod(_write_by_element, "map_")
+    map2_ = functools.partialmethod(_write_by_element, "map2_")
+
     def tolist(self) -> Any:
         return self.decode().tolist()
 

@@ -13,8 +13,9 @@ from typing import Any, NoReturn
 
 import torch
 from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
 
-from hf_sparse.accelerate_internals import keep_onloaded
+from hf_sparse.accelerate_internals import is_offloaded, is_offloaded_with_parent, keep_onloaded
 from hf_sparse.backend import check_placement
 from hf_sparse.bits.views import Spec, count_nonzero, dtype_name, have_same_bits, matrix_shape
 from hf_sparse.errors import FormatError
@@ -28,6 +29,8 @@ _LAST_RESORTS = ("huffman", "bitmask")
 _LOCK = threading.Lock()
 _MODULES: "weakref.WeakSet[Any]" = weakref.WeakSet()
 _REFERENCES: "weakref.WeakSet[Reference]" = weakref.WeakSet()
+_TIES = WeakIdKeyDictionary()  # This has the `Tie` of each weight, by its first payload.
+_ASSIGNED = WeakIdKeyDictionary()  # This has a `Reference` to what each assigned tensor became.
 
 Holders = list[tuple[Any, str]]  # Each is a compressed module and the name of its weight.
 
@@ -36,6 +39,20 @@ def track(module: nn.Module) -> None:
     """Makes a compressed module one of those that a write can reach."""
     with _LOCK:
         _MODULES.add(module)
+
+
+class Tie:
+    """What tied modules have in common, even once offloading has parted their parameters."""
+
+
+def tie_of(stored: CompressedTensor) -> Tie:
+    with _LOCK:
+        return _TIES.setdefault(_first(stored), Tie())
+
+
+def was_assigned(tensor: torch.Tensor) -> bool:
+    """Returns whether a compressed weight was set to this tensor, and so holds only a copy."""
+    return tensor in _ASSIGNED
 
 
 def transpose(matrices: torch.Tensor) -> torch.Tensor:
@@ -116,12 +133,12 @@ class Reference:
         old, dtype = self.stored, self.dtype
         with _LOCK:
             modules, references = list(_MODULES), list(_REFERENCES)
+        weights = [(module, name) for module in modules for name in vars(module).get("_held", ())]
         holders = [
-            (module, name)
-            for module in modules
-            for name in vars(module).get("_held", ())
-            if is_shared(module.stored(name), old)
+            (module, name) for module, name in weights if is_shared(module.stored(name), old)
         ]
+        ties = {module._ties.get(name) for module, name in holders} - {None}
+        holders += [(m, n) for m, n in weights if m._ties.get(n) in ties and is_offloaded(m)]
         if all(module.compute_dtype != self.dtype for module, _ in holders):
             _refuse_stale()
         new = _give(holders, dense, self.transposed)
@@ -132,9 +149,34 @@ class Reference:
 
 
 @never_compiled
-def assign(module: Any, name: str, value: object) -> None:
-    """Does what assigning a new parameter does, which leaves any tied module with the old one."""
-    _give([(module, name)], value, module.transposed)
+def assign(module: Any, name: str, value: Any) -> None:
+    """Does what assigning a new parameter does, which leaves any tied module with the old one.
+
+    Two modules that are given the same tensor end up tied.
+    """
+    earlier = _ASSIGNED.get(value) if isinstance(value, torch.Tensor) else None
+    if (
+        earlier is not None
+        and earlier.transposed == module.transposed
+        and earlier.stored.device == value.device
+        and have_same_bits(earlier.decode(), value.detach())
+    ):
+        _check_value(value, module.stored(name), [(module, name)])
+        hand_over([(module, name)], earlier.stored, value.dtype)
+        return
+    stored = _give([(module, name)], value, module.transposed)
+    _ASSIGNED[value] = Reference(stored, value.dtype, module.transposed, is_parameter=True)
+
+
+def hand_over(holders: Holders, stored: CompressedTensor, dtype: torch.dtype) -> None:
+    if any(is_offloaded_with_parent(module) for module, _ in holders):
+        raise RuntimeError(
+            "This compressed layer is offloaded as part of a larger module, so a write to it would "
+            "be lost. Offload the model without preload_module_classes, or write before that."
+        )
+    for module, name in holders:
+        module.hold(name, stored, dtype)
+        keep_onloaded(module)
 
 
 def _first(stored: CompressedTensor) -> torch.Tensor:
@@ -172,9 +214,7 @@ def _give(holders: Holders, dense: Any, transposed: bool) -> CompressedTensor:
         new = _encode_again(values.mT if transposed else values, old, is_fused)
         for part, payload in new.payloads.items():
             new.payloads[part] = nn.Parameter(payload.detach(), requires_grad=False)
-    for module, name in holders:
-        module.hold(name, new, dense.dtype)
-        keep_onloaded(module)
+    hand_over(holders, new, dense.dtype)
     return new
 
 

@@ -173,6 +173,13 @@ def test_linear_equals_torchs(format, device):
     assert_same_bits(result, torch.nn.functional.linear(x, weight, bias))
 
 
+def test_saved_parameters_open_as_plain_weights(tmp_path):
+    layer = twins()[1]
+    torch.save(dict(layer.named_parameters()), tmp_path / "parameters.pt")
+    found = torch.load(tmp_path / "parameters.pt", weights_only=True)
+    assert_same_bits(found["weight_data"], layer.weight_data)
+
+
 def test_linear_refuses_bad_arguments():
     x = normal((4, 4))
     with pytest.raises(ValueError, match="'exact' or 'fused'"):

@@ -33,6 +33,7 @@ WRITES = [
     "torch.add(new, new, out=layer.weight)",
     "torch._foreach_add_([layer.weight[0], layer.weight[1]], 1)",
     "layer.weight.mul_(3).add_(new)",
+    "layer.weight.data.apply_(abs)",
     "torch.manual_seed(1); layer.weight.normal_()",
     # Aliases see a write in place, and keep the old values when the weight is replaced.
     "view = layer.weight[0]; layer.weight.mul_(2); layer.weight[1] = view",
@@ -131,6 +132,7 @@ def test_a_loop_over_the_rows_decodes_once(monkeypatch):
     [
         ("head.weight.data += 1", True),
         ("table.weight.data = new", True),
+        ("table.weight = head.weight = nn.Parameter(new); head.weight[0] = 1", True),
         ("head.weight = nn.Parameter(new)", False),
         ("head.weight = nn.Parameter(new); head.weight = table.weight; table.weight[0] = 1", True),
     ],
@@ -178,11 +180,21 @@ def test_a_write_that_cannot_land_raises_and_changes_nothing(write, error, messa
 
 def compiled_step(write):
     torch.compiler.reset()
-    exec(f"def step(layer, x):\n w = layer.weight\n {write}\n return layer(x)", names := {})
+    exec(
+        f"def step(layer, x):\n w = layer.weight\n {write}\n return layer(x)",
+        names := {"torch": torch},
+    )
     return torch.compile(names["step"], backend="eager")
 
 
-@pytest.mark.parametrize("write", ["w.data.clamp_(0, 1)", "w[0].zero_()", "w.T.mul_(2)", "w += 1"])
+@pytest.mark.parametrize(
+    "write",
+    [
+        *("w.data.clamp_(0, 1)", "w[0].zero_()", "w.T.mul_(2)", "w += 1", "w.chunk(2)[0].zero_()"),
+        *("w.permute(1, 0).mul_(2)", "w.contiguous().mul_(2)"),
+        "torch.t(w).zero_()",
+    ],
+)
 @torch.no_grad()
 def test_a_write_in_place_raises_in_compiled_code(write):
     dense, layer = twins()
@@ -203,7 +215,14 @@ def test_compiled_code_reads_the_weight_in_one_graph():
         products += [torch.einsum("bi,oi->bo", x, w), x.type_as(w).matmul(w.detach().mT)]
         pieces = [w.float(), w[2:5], torch.cat(w.chunk(2)), w.view(-1).unsqueeze(0), w.contiguous()]
         return [
-            own * 1 for own in (*products, *pieces, w.new_zeros(2).add_(1), x.clone().mul_(w[0]))
+            own * 1
+            for own in (
+                *products,
+                *pieces,
+                w.float().add_(1),
+                w.new_zeros(2).add_(1),
+                x.clone().mul_(w[0]),
+            )
         ]
 
     torch.compiler.reset()

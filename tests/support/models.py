@@ -48,7 +48,7 @@ ARCHITECTURES = {
         {"vocab_size": 96, "hidden_size": 64, "num_hidden_layers": 1, "time_step_rank": 16},
         4,
     ),
-    "rwkv": ("RwkvForCausalLM", {"vocab_size": 96, "hidden_size": 64, "num_hidden_layers": 2}, 14),
+    "rwkv": ("RwkvForCausalLM", {"vocab_size": 96, "hidden_size": 64, "num_hidden_layers": 2}, 10),
     "mixtral": ("MixtralForCausalLM", {**_DECODER, "num_local_experts": 2}, 12),
 }
 

@@ -3,11 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import nn
 from transformers import PreTrainedModel
 
 from hf_sparse.hosts.transformers.devices import guard_moves
-from hf_sparse.hosts.transformers.ties import renew_ties
+from hf_sparse.hosts.transformers.ties import renew_ties, submodels
 from hf_sparse.model.state import dense_view
 from hf_sparse.model.training import watch_training
 from hf_sparse.nn.marker import settle_marker
@@ -19,8 +20,10 @@ from hf_sparse.patches import wrap_method
 def equip(model: PreTrainedModel) -> None:
     """Comes once the model holds its compressed weights."""
     for slot in compressed_slots(model).values():
+        slot.replace(slot.stored)  # It learns of the ties that Transformers has made.
         settle_marker(slot.module)
-    watch_training(model)
+    for part in submodels(model):  # People keep a part, such as an encoder, and drop the rest.
+        watch_training(part)
     guard_moves()
 
 
@@ -48,7 +51,21 @@ def _resize_head(
     return head
 
 
+def _resize_embeddings(resize: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Transformers freezes each resized layer whose `.weight` requires no gradient."""
+    ends = (
+        (model.get_input_embeddings, model.get_output_embeddings) if compressed_slots(model) else ()
+    )
+    learning = [end for end in ends if isinstance(end(), CompressedModule) and not end().is_frozen]
+    result = resize(model, *args, **kwargs)
+    for end in learning:
+        for parameter in filter(torch.is_floating_point, end().parameters()):
+            parameter.requires_grad_()
+    return result
+
+
 # These are set now and not in `equip`, since a model may come from a pickle.
 wrap_method(PreTrainedModel, "num_parameters", _count_weights)
 wrap_method(PreTrainedModel, "tie_weights", _tie_weights)
+wrap_method(PreTrainedModel, "resize_token_embeddings", _resize_embeddings)
 wrap_method(PreTrainedModel, "_get_resized_lm_head", _resize_head)

@@ -20,6 +20,10 @@ from hf_sparse.nn.slots import compressed_slots
 
 _CLASSIFIER = re.compile(r"(classifier|classification_head|score)\.")
 
+# By model type, these are the layers that the model rescales before every run. A compressed weight
+# could not take that while it is offloaded or compiled.
+_REWRITTEN = {"rwkv": (".attention.output.weight", ".feed_forward.value.weight")}
+
 
 class TransformersHost(Host):
     model_class = PreTrainedModel
@@ -35,6 +39,10 @@ class TransformersHost(Host):
 
     def declared_ties(self, model: PreTrainedModel) -> Mapping[str, str]:
         return getattr(model, "all_tied_weights_keys", {})
+
+    def why_unfit(self, model: PreTrainedModel, weight: str) -> str | None:
+        is_rewritten = weight.endswith(_REWRITTEN.get(model.config.model_type, ()))
+        return "the model rescales it in place" if is_rewritten else None
 
     def prepare(self, model: PreTrainedModel) -> None:
         if not isinstance(getattr(model, "hf_quantizer", None), SparseQuantizer | None):

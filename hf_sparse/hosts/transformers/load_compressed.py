@@ -92,7 +92,7 @@ def _place_source_tensors(model: PreTrainedModel, contents: Contents, arrivals: 
     untie(model, differing_ties(model, named))
 
     slots, groups = weight_slots(model), tied_groups(model)
-    unfit = unfit_weights(slots)
+    unfit = unfit_weights(model, slots)
 
     def is_held_as_stored(name: str) -> bool:
         if name not in slots or name in unfit:

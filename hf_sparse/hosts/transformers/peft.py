@@ -1,12 +1,13 @@
-"""Adapts the two places where PEFT looks for a weight among a model's parameters."""
+"""Adapts the places where PEFT looks for a weight among a model's parameters."""
 
+import copy
 import functools
 from collections.abc import Callable
 from typing import Any
 
 from torch import nn
 
-from hf_sparse.hosts.transformers.ties import submodels
+from hf_sparse.hosts.transformers.ties import restore_weights, submodels
 from hf_sparse.model.state import dense_parameters
 from hf_sparse.nn.slots import compressed_slots
 from hf_sparse.patches import wrap_method
@@ -15,9 +16,28 @@ from hf_sparse.patches import wrap_method
 def prepare_peft() -> None:
     from peft import PeftModel
     from peft.tuners.tuners_utils import BaseTuner
+    from peft.utils import ModulesToSaveWrapper
 
     wrap_method(BaseTuner, "inject_adapter", _inject_whole_adapter)
     wrap_method(PeftModel, "_setup_prompt_encoder", _find_embeddings)
+    wrap_method(ModulesToSaveWrapper, "update", _copy_dense)
+
+
+def _copy_dense(
+    update: Callable[..., Any], wrapper: Any, /, adapter_name: str, *args: Any, **kwargs: Any
+) -> Any:
+    """The copy of a module in `modules_to_save` is there to be trained, so it must be dense."""
+    slots = compressed_slots(wrapper.original_module)
+    is_tied = any(args) or kwargs.get("tied_module") is not None  # PEFT then makes a new layer.
+    if slots and not is_tied and adapter_name not in wrapper.modules_to_save:
+        if any(slot.weight.is_meta for slot in slots.values()):
+            raise RuntimeError(
+                "A module in the adapter's modules_to_save is compressed and offloaded, so it "
+                "cannot be copied. Keep it on a device, or list it in ignore."
+            )
+        restore_weights(dense := copy.deepcopy(wrapper.original_module))
+        wrapper.modules_to_save[adapter_name] = dense
+    return update(wrapper, adapter_name, *args, **kwargs)
 
 
 def _inject_whole_adapter(

@@ -39,7 +39,7 @@ def supply_decoded(
             sources.setdefault(name, []).append(key)
 
     slots, groups, result = weight_slots(model), tied_groups(model), Reencoding()
-    unfit, uncast = unfit_weights(slots), set(arrivals.payload_names())
+    unfit, uncast = unfit_weights(model, slots), set(arrivals.payload_names())
     for name, keys in sources.items():
         if name not in slots or name in unfit or name in groups:
             continue

@@ -14,7 +14,7 @@ from hf_sparse.model.state import dense_view
 from hf_sparse.model.ties import payload_identity
 from hf_sparse.model.training import stop_watching
 from hf_sparse.nn.module import payload_name
-from hf_sparse.nn.slots import Slot, compressed_slots, weight_slots
+from hf_sparse.nn.slots import Slot, compressed_slots, own_slots
 
 
 def submodels(model: nn.Module) -> list[PreTrainedModel]:
@@ -54,19 +54,19 @@ def tie_payloads(model: PreTrainedModel) -> None:
     """Has Transformers tie the payloads wherever it would have tied a compressed weight."""
     untie_payloads(model)  # A weight may have had other parts before.
     for part in submodels(model):
-        slots = compressed_slots(part).items()
+        slots = [item for item in _slots_by_every_name(part).items() if item[1].is_compressed]
         names = {n: [payload_name(n, p) for p in s.stored.payloads] for n, s in slots}
         if names.keys() & (own := _expanded_ties(part) if names else {}).keys():
             internals.set_own_ties(part, _renamed(own, names))
         part.all_tied_weights_keys = _renamed(part.all_tied_weights_keys, names)
 
 
-def untie_payloads(model: PreTrainedModel) -> None:
+def untie_payloads(model: nn.Module) -> None:
     """Undoes `tie_payloads`, so that the ties go by the weights' own names again."""
     for part in submodels(model):
         own, every = internals.own_ties(part), part.all_tied_weights_keys
         if named := possible_payloads({*own, *own.values(), *every, *every.values()}):
-            slots = weight_slots(part)
+            slots = _slots_by_every_name(part)
             names = {key: [owner] for key, owner, _ in named if owner in slots}
             if names.keys() & own.keys():
                 internals.set_own_ties(part, _renamed(own, names))
@@ -80,6 +80,12 @@ def renew_ties(model: PreTrainedModel) -> None:
         for names in _expanded_ties(part).items():
             _hold_alike(*(_slot_named(part, name) for name in names))
     tie_payloads(model)
+
+
+def _slots_by_every_name(model: nn.Module) -> dict[str, Slot]:
+    """`set_input_embeddings` may put one module in the places of several that were tied."""
+    modules = model.named_modules(remove_duplicate=False)
+    return {f"{name}.{slot.attribute}": slot for name, own in modules for slot in own_slots(own)}
 
 
 def _slot_named(model: nn.Module, name: str) -> Slot:
@@ -108,10 +114,11 @@ def _expanded_ties(part: PreTrainedModel) -> dict[str, str]:
     return dense_view(part).get_expanded_tied_weights_keys(all_submodels=False)
 
 
-def restore_weights(model: PreTrainedModel) -> None:
+def restore_weights(model: nn.Module) -> None:
     """Makes the compressed weights dense again, and tied ones one parameter."""
     untie_payloads(model)
-    stop_watching(model)
+    for part in {model, *submodels(model)}:
+        stop_watching(part)
     # These are found first, because a payload that has been freed may leave its id to another.
     identities = {slot: payload_identity(slot) for slot in compressed_slots(model).values()}
     restored: dict[int, nn.Parameter] = {}

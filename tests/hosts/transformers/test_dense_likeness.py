@@ -7,11 +7,13 @@ import accelerate
 import pytest
 import torch
 import transformers as tf
+from accelerate.utils import align_module_device
 from torch import nn
 
 import hf_sparse
 from hf_sparse import SparseConfig, report
 from hf_sparse.nn.marker import MARKER
+from tests.support.marks import MAY_GROW
 from tests.support.models import QUERY, formats, load_compressed, model_class, outputs
 from tests.support.tensors import assert_same_bits
 
@@ -126,15 +128,71 @@ def test_a_model_that_zeroes_a_row_as_it_loads(tmp_path):
     assert torch.equal(*(own.get_input_embeddings().weight for own in (model, dense)))
 
 
-def test_a_model_that_rescales_its_weights_as_it_runs(checkpoint):
-    rescaling = {"rescale_every": 1}
-    dense = hf_sparse.load(checkpoint("rwkv"), **rescaling)
-    model = load_compressed(checkpoint("rwkv"), loading=rescaling)
-    name, before = "rwkv.blocks.1.attention.output", outputs(hf_sparse.load(checkpoint("rwkv")))
-    for is_training in (False, True, False):
-        assert_same_bits(*(outputs(own.train(is_training)) for own in (model, dense)))
-        assert torch.equal(*(own.get_submodule(name).weight for own in (model, dense)))
-    assert name in formats(model) and before.any()
+@MAY_GROW
+def test_a_model_that_clamps_a_weight_as_it_runs():
+    sizes = {"intermediate_size": 64, "head_dim": 32, "num_key_value_heads": 2, "laurel_rank": 16}
+    sizes |= {"vocab_size_per_layer_input": 96, "hidden_size_per_layer_input": 32}
+    sizes |= {"num_kv_shared_layers": 0, "activation_sparsity_pattern": [0.0]}
+    dense = tf.Gemma3nForCausalLM(tf.Gemma3nTextConfig(**SMALL, **sizes, altup_coef_clip=0.01))
+    model = hf_sparse.compress_model(copy.deepcopy(dense.bfloat16()), SparseConfig("huffman"))
+    name = "model.layers.0.altup.prediction_coefs"
+    assert model.get_submodule(name).weight.max() > 0.02
+    assert_same_bits(*(own.train()(TOKENS, labels=TOKENS).loss for own in (model, dense)))
+    assert name in formats(model) and model.get_submodule(name).weight.max() < 0.011
+
+
+@pytest.mark.parametrize("side", ["lm_head", "model.embed_tokens"])
+def test_a_write_to_an_offloaded_weight_reaches_the_tied_one(side, twins):
+    dense, model = twins("tied_llama")
+    outputs(accelerate.cpu_offload(model, "cpu"))
+    for own in (dense, model):
+        with align_module_device(layer := own.get_submodule(side)):
+            layer.weight.data.mul_(2)
+    for _ in range(2):
+        assert_same_bits(outputs(model), outputs(dense))
+
+
+def test_a_write_that_the_offloading_parent_would_undo_raises(twins):
+    dense, model = twins("llama")
+    accelerate.cpu_offload(model, "cpu", preload_module_classes=["LlamaMLP"])
+    with (
+        align_module_device(mlp := model.model.layers[0].mlp),
+        pytest.raises(RuntimeError, match="preload"),
+    ):
+        mlp.up_proj.weight.data.mul_(2)
+    assert_same_bits(outputs(model), outputs(dense))
+
+
+def test_one_module_in_the_places_of_several_tied_ones(twins, tmp_path):
+    dense, model = twins("t5")
+    for own in (dense, model):
+        own.set_input_embeddings(nn.Embedding.from_pretrained(own.shared.weight * 2))
+    assert_alike_also_when_saved(model, dense, tmp_path)
+
+
+def test_what_learns_is_as_in_the_dense_model_after_resizing_and_restoring():
+    dense = tf.PhiForCausalLM(tf.PhiConfig(**SMALL, intermediate_size=64)).bfloat16()
+    model = hf_sparse.compress_model(copy.deepcopy(dense), SparseConfig(embeddings=True))
+    for own in (dense, model):
+        own.model.layers.requires_grad_(False)
+        own.resize_token_embeddings(100)
+    learning = ([p.requires_grad for p in own.parameters()] for own in (dense, model.dequantize()))
+    assert next(learning) == next(learning)
+
+
+def test_widening_the_vectors_leaves_the_compressed_weights(twins):
+    model = twins("llama")[1]
+    for parameter in model.parameters():
+        if parameter.ndim == 1 and parameter.is_floating_point():
+            parameter.data = parameter.data.float()
+    assert model.get_submodule(QUERY).weight.dtype == torch.bfloat16
+
+
+@torch.no_grad()
+def test_exporting_a_model_that_reads_its_weights(twins):
+    dense, model = twins("mamba")
+    model.config.use_cache = False
+    assert_same_bits(torch.export.export(Logits(model), (TOKENS,)).module()(TOKENS), outputs(dense))
 
 
 @pytest.mark.parametrize("architecture", ["tied_llama", "gpt2", "gpt_oss"])

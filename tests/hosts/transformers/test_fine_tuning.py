@@ -128,6 +128,7 @@ ADAPTERS = {
     "pissa": lambda: peft.LoraConfig(target_modules=["q_proj"], init_lora_weights="pissa"),
     "olora": lambda: peft.LoraConfig(target_modules=["q_proj"], init_lora_weights="olora"),
     "dora": lambda: peft.LoraConfig(target_modules=["q_proj", "down_proj"], use_dora=True),
+    "whole": lambda: peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["mlp", "lm_head"]),
     "ia3": lambda: peft.IA3Config(init_ia3_weights=False),
     "tied": lambda: peft.LoraConfig(target_modules=["embed_tokens"], init_lora_weights=False),
     "prompt": lambda: peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3),
@@ -151,7 +152,7 @@ def test_other_adapters_train_and_merge_as_on_the_dense_model(adapter, is_widene
             results.append([tuned(input_ids=TOKENS).logits])
         if not config.is_prompt_learning:
             results[-1].append(outputs(tuned.merge_and_unload()))
-    assert len(formats(model)) >= 15
+    assert len(formats(model)) >= (9 if adapter == "whole" else 15)
     for expected, found in zip(*results, strict=True):
         assert_same_bits(found, expected)
 
@@ -194,6 +195,19 @@ def test_full_fine_tuning_warns_once(is_filtered, clone, checkpoint):
         for _ in range(2):
             train(model, [p for p in model.parameters() if p.requires_grad or not is_filtered])
     assert len(warned) == 1
+
+
+def test_fine_tuning_a_part_that_has_outlived_its_model_warns(checkpoint):
+    base = load_compressed(checkpoint()).model
+    with pytest.warns(SparseWarning, match="14 compressed layers"):
+        torch.optim.SGD(base.parameters()).step()
+
+
+def test_training_a_parameter_that_a_layer_has_only_copied_warns(checkpoint):
+    layer = load_compressed(checkpoint()).get_submodule(QUERY)
+    layer.weight = assigned = torch.nn.Parameter(layer.weight * 2)
+    with pytest.warns(SparseWarning, match="keeps a copy"):
+        torch.optim.SGD([assigned]).step()
 
 
 def test_training_a_part_on_purpose_does_not_warn(checkpoint):
