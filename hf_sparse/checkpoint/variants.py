@@ -34,6 +34,11 @@ def files_by_variant(folder: Path) -> dict[str, list[str]]:
     return sets
 
 
+def own_files(folder: Path, variant: str) -> set[str]:
+    """The files whose very names say that they are this set's, so that a reader may take them."""
+    return {p.name for p in folder.iterdir() if p.is_file() and variant_of(p.name) == variant}
+
+
 def _listed_in(folder: Path, index: str) -> set[str]:
     try:
         places = (Location(str(folder)).read_json(index) or {}).get("weight_map")

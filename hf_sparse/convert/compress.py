@@ -19,7 +19,6 @@ from hf_sparse.convert.choices import Choices
 from hf_sparse.convert.compare import differences
 from hf_sparse.convert.destination import Destination, place_in, write_files
 from hf_sparse.convert.inspect import report_on_written
-from hf_sparse.convert.listing import KEPT_NAMES, File, Listing, content_of, sha256_of
 from hf_sparse.convert.original import Original, card_among
 from hf_sparse.convert.plan import GroupPlan, Planner, config_text, quantized_by
 from hf_sparse.convert.progress import progress_bar
@@ -29,6 +28,7 @@ from hf_sparse.convert.source import Source
 from hf_sparse.errors import CheckpointError
 from hf_sparse.formats import FORMATS, Growth, Stored
 from hf_sparse.hub.card import build_card
+from hf_sparse.hub.listing import KEPT_NAMES, File, Listing, content_of, sha256_of
 from hf_sparse.hub.origin import CARD_NAME, origin_at, public_name
 from hf_sparse.hub.section import summary_of_files, summary_of_model
 from hf_sparse.model.dense_reasons import why_no_gain
@@ -153,6 +153,7 @@ def _saved_settings(
     saved.base_model = earlier.get("base_model") or public_name(origin_at(source.location))
     saved.prune = saved.prune or earlier.get("prune") or saved.prune
     saved.set_manifest(manifest, OF_FILES)
+    saved.left_out = earlier.get("left_out") or ()
     return saved.to_dict()
 
 

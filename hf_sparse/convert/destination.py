@@ -13,9 +13,9 @@ from hf_sparse.checkpoint.reader import SUFFIX
 from hf_sparse.checkpoint.shards import check_shard_size
 from hf_sparse.checkpoint.staging import staged
 from hf_sparse.convert.companions import is_weights
-from hf_sparse.convert.listing import File
 from hf_sparse.convert.original import Original
 from hf_sparse.convert.source import Source
+from hf_sparse.hub.listing import File
 
 
 @dataclasses.dataclass(frozen=True)

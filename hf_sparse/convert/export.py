@@ -22,6 +22,7 @@ from hf_sparse.convert.source import Source
 from hf_sparse.convert.through_class import dense_config, dense_tensors, description_of
 from hf_sparse.hosts.transformers.outline import Outline
 from hf_sparse.hub.card import with_section
+from hf_sparse.hub.history import history_entry, with_history
 from hf_sparse.hub.origin import CARD_NAME, origin_at, public_name
 from hf_sparse.hub.section import export_section
 from hf_sparse.interop.compressed_tensors import writing as compressed_tensors
@@ -46,6 +47,7 @@ def export(
     if dtype:
         tensors |= cast_tensors(tensors, dtype)
     config = json.loads(dense_config(source, tensors).to_json_string())
+    config |= history_entry(history := _history_of(source))
 
     write = _to_dfloat11 if project == "dfloat11" else _to_compressed_tensors
     with destination.staged() as folder:
@@ -54,7 +56,7 @@ def export(
         nbytes = sum(file.stat().st_size for file in folder.glob(f"*{SUFFIX}"))
         files[CONFIG_NAME] = json.dumps(with_legacy_keys(config) | settings, indent=2).encode()
         dense = sum(lazy.spec.nbytes for lazy in tensors.values())
-        section = export_section(project, _history_of(source), nbytes, dense, "auto_map" in config)
+        section = export_section(project, history, nbytes, dense, "auto_map" in config)
         files[CARD_NAME] = with_section(section, card_among(files)).encode()
         write_files(files, folder)
     return Exported(nbytes, dense, settings)
@@ -65,7 +67,7 @@ def _history_of(source: Source) -> Settings:
     earlier = source.settings or {}
     history = Settings(prune=earlier.get("prune"))
     history.base_model = earlier.get("base_model") or public_name(origin_at(source.location))
-    return history
+    return with_history(history, source.config)
 
 
 def _weights_of(kind: Any, tensors: Tensors, outline: Outline) -> list[str]:

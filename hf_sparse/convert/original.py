@@ -14,11 +14,11 @@ from hf_sparse.checkpoint.location import CONFIG_NAME, INDEX_NAME, WEIGHTS_NAME
 from hf_sparse.checkpoint.names import LISTING_NAME, is_bookkeeping
 from hf_sparse.checkpoint.record import Change, check_shards
 from hf_sparse.convert.groups import Group, find_groups, folder_of
-from hf_sparse.convert.listing import File, Listing, content_of, listed_folders
 from hf_sparse.convert.source import names_a_model
 from hf_sparse.convert.tree import Tree
 from hf_sparse.errors import REMEDY, CheckpointError
 from hf_sparse.hub.card import has_section, is_from_an_upload, is_only_a_section, without_section
+from hf_sparse.hub.listing import File, Listing, content_of, listed_folders
 from hf_sparse.hub.origin import CARD_NAME
 
 

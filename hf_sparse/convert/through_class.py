@@ -23,12 +23,12 @@ from hf_sparse.checkpoint.tensors import Tensors, main_dtype
 from hf_sparse.convert.companions import companions_of, left_behind
 from hf_sparse.convert.compare import differences
 from hf_sparse.convert.groups import Group, group_of
-from hf_sparse.convert.listing import File
 from hf_sparse.convert.original import Original, drop_section
 from hf_sparse.convert.source import Source
 from hf_sparse.errors import CheckpointError, warn
 from hf_sparse.hosts.transformers.config import saved_settings
 from hf_sparse.hosts.transformers.conversions import saved_tensors
+from hf_sparse.hub.listing import File
 from hf_sparse.interop.recognition import DFloat11
 from hf_sparse.model.settings import CONFIG_KEY
 from hf_sparse.model.ties import tied_groups

@@ -12,12 +12,12 @@ from hf_sparse.checkpoint.tensors import Tensors, main_dtype
 from hf_sparse.convert.compare import differences
 from hf_sparse.convert.decompress import read_compressed
 from hf_sparse.convert.groups import Group
-from hf_sparse.convert.listing import is_hidden, sha256_of
 from hf_sparse.convert.original import Original
 from hf_sparse.convert.progress import progress_bar
 from hf_sparse.convert.reading import read_to_compress
 from hf_sparse.convert.result import describe_changes, describe_left_out, describe_unlisted
 from hf_sparse.convert.source import Source
+from hf_sparse.hub.listing import is_hidden, sha256_of
 
 
 @dataclasses.dataclass

@@ -18,6 +18,7 @@ from hf_sparse.checkpoint.record import read_records
 from hf_sparse.checkpoint.tensors import Tensors
 from hf_sparse.checkpoint.variants import MAIN, files_by_variant
 from hf_sparse.formats import DENSE, Stored
+from hf_sparse.hub.history import with_history
 from hf_sparse.model.settings import CONFIG_KEY, Settings
 from hf_sparse.text import readable_size
 
@@ -50,7 +51,7 @@ def summary_of_model(folder: Path) -> Summary:
     variant = MAIN if WEIGHTS_KEY in config else min(sets, default=MAIN)
     of_variant = (str(folder / name) for name in sets.get(variant, ()) if name.endswith(SUFFIX))
     files = list(of_variant) if variant else location.weight_files()
-    settings = Settings.from_saved(config[CONFIG_KEY])
+    settings = with_history(Settings.from_saved(config[CONFIG_KEY]), config)
     if records := read_records(open_tensors(files[:1])):
         summary = summary_of_files(files, settings)
         if records[0].context.quantized_by:

@@ -1,7 +1,7 @@
 """What to compress, and how. Each host's `SparseConfig` is these settings in that host's class."""
 
 import copy
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from hf_sparse.checkpoint.manifest import OF_A_MODEL, Manifest, manifest_from_json, manifest_to_json
@@ -26,6 +26,8 @@ class Settings:
     # These are the saved manifests of the folder's weights that `manifest` does not describe, by
     # variant. Dense weights have None.
     variants: Mapping[str, Any] = {}
+    # These are the tensors of a head that was taken off the model before it was saved.
+    left_out: Sequence[str] = ()
 
     def __init__(
         self,
@@ -63,6 +65,7 @@ class Settings:
     def set_manifest(self, manifest: Manifest | None, version: int = OF_A_MODEL) -> None:
         self.manifest, self.manifest_version = manifest, version
         vars(self).pop("variants", None)
+        vars(self).pop("left_out", None)
 
     def of_variant(self, name: str) -> "Settings | None":
         """The settings with the manifest of that variant's weights, or None if those are dense."""
@@ -81,6 +84,8 @@ class Settings:
             saved["manifest"] = manifest_to_json(self.manifest, self.manifest_version)
         if self.variants:
             saved["variants"] = copy.deepcopy(self.variants)
+        if self.left_out:
+            saved["left_out"] = list(self.left_out)
         return saved
 
     @classmethod
@@ -88,13 +93,15 @@ class Settings:
         """Undoes `to_dict`."""
         # A file cannot switch its own checksums off: only the caller of `load` can.
         # DeepSeek V4's config copies its `expert_dtype` into any quantizer's settings.
-        ignored = ("quant_method", "manifest", "variants", "base_model", "verify", "expert_dtype")
+        ignored = ["quant_method", "manifest", "variants", "left_out", "base_model"]
+        ignored += ["verify", "expert_dtype"]
         # The manifest comes first, so that a newer checkpoint is called that, whatever it sets.
         manifest = manifest_from_json(saved["manifest"]) if "manifest" in saved else None
         arguments = {key: value for key, value in saved.items() if key not in ignored}
         try:
             arguments["overrides"] = dict(saved.get("overrides") or {})
             settings, variants = cls(**arguments), dict(saved.get("variants") or {})
+            left_out = list(map(str, saved.get("left_out") or ()))
         except (TypeError, ValueError) as error:
             if manifest is None:
                 raise
@@ -106,6 +113,8 @@ class Settings:
             settings.set_manifest(manifest, saved["manifest"]["version"])
         if variants:
             settings.variants = variants
+        if left_out:
+            settings.left_out = left_out
         settings.base_model = str(saved["base_model"]) if saved.get("base_model") else None
         return settings
 

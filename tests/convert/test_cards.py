@@ -52,7 +52,11 @@ def test_pruning_is_told_by_every_later_copy(project, dense, run, monkeypatch, t
     run("prune", dense, tmp_path / "a", "--method", "magnitude", "--sparsity", "2:4")
     run("compress", tmp_path / "a", tmp_path / "b")
     run("export", tmp_path / "b", tmp_path / "c", "--to", project)
-    for name in "abc":
+    run("compress", tmp_path / "c", tmp_path / "e")
+    run("export", tmp_path / "c", tmp_path / "f", "--to", project)
+    for name in "abcef":
+        assert f"A copy of `{dense.name}`" in card_of(tmp_path / name)
+        assert "lossless" not in card_of(tmp_path / name)
         assert card_of(tmp_path / name).count("It was pruned to 2:4") == 1
     assert f"pip install {project}" in card_of(tmp_path / "c")
     run("decompress", tmp_path / "c", tmp_path / "d")

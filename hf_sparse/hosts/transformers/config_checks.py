@@ -7,6 +7,7 @@ from hf_sparse.checkpoint.contents import Contents
 from hf_sparse.checkpoint.mismatches import check_shape
 from hf_sparse.errors import CheckpointError
 from hf_sparse.hosts.transformers import internals
+from hf_sparse.hosts.transformers.config import was_left_out
 from hf_sparse.hosts.transformers.key_mapping import block_of
 from hf_sparse.hosts.transformers.load_compressed import Arrivals
 from hf_sparse.model.ties import tied_groups
@@ -46,6 +47,7 @@ def check_fit(model: PreTrainedModel, contents: Contents, arrivals: Arrivals) ->
         for name, _ in model.named_parameters(remove_duplicate=False)
         if name not in present
         and name not in internals.never_saved(model)
+        and not was_left_out(model.config, name)
         and (name in listed or block_of(name) not in saved_blocks)
     ]
     if faults:

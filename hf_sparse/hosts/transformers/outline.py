@@ -19,6 +19,7 @@ from hf_sparse.checkpoint.mismatches import check_shape
 from hf_sparse.checkpoint.tensors import Lazy
 from hf_sparse.errors import CheckpointError
 from hf_sparse.hosts.transformers import internals
+from hf_sparse.hosts.transformers.config import was_left_out
 from hf_sparse.hosts.transformers.key_mapping import by_kind
 
 # Older releases of Transformers saved these buffers, which models now compute.
@@ -39,7 +40,7 @@ def empty_model(
 
 def may_be_missing(model: PreTrainedModel, name: str) -> bool:
     """Whether the model computes this tensor if the files lack it."""
-    is_never_saved = name in internals.never_saved(model)
+    is_never_saved = name in internals.never_saved(model) or was_left_out(model.config, name)
     return is_never_saved or _matches_any(internals.expected_to_be_missing(model), name)
 
 

@@ -16,6 +16,7 @@ from transformers.core_model_loading import (
 )
 from transformers.integrations.accelerate import load_offloaded_parameter
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
+from transformers.pytorch_utils import id_tensor_storage
 
 from hf_sparse.checkpoint.checksums import make_table
 from hf_sparse.checkpoint.manifest import Dense, Manifest
@@ -150,18 +151,47 @@ def state_to_save(
     state = {name: tensor for name, tensor in whole.items() if not is_bookkeeping(name)}
     if internals.has_adapter(model):  # With one, only the adapter is saved.
         return state, _as_in_files(model, entries, as_original)
-    if wrapped := next((name for name in state if ".base_layer." in name), None):
-        raise ValueError(
-            f"PEFT has moved a weight to {wrapped}, where it would not load. Save the PEFT model "
-            "for its adapter, or the result of its merge_and_unload() for a whole model."
-        )
     if given is not None:
         entries = _entries_of_given(model, state, entries)
+    state |= _copies_of_untied(model, state)
     names = [name for name, entry in entries.items() if isinstance(entry, Stored)]
     state |= _guards(names)
     manifest = _as_in_files(model, entries, as_original)
     state[TABLE] = _checksum_table(model, state, manifest, as_original)
     return state, manifest
+
+
+def _copies_of_untied(model: PreTrainedModel, state: dict[str, Any]) -> dict[str, torch.Tensor]:
+    """Transformers saves a shared tensor once, even where the config would not tie it again."""
+    sharing: dict[object, list[str]] = {}
+    for name, tensor in state.items():
+        if isinstance(tensor, torch.Tensor) and tensor.numel():
+            sharing.setdefault(_place_of(model, name, tensor), []).append(name)
+    groups = [names for names in sharing.values() if len(names) > 1]
+    ties = model.get_expanded_tied_weights_keys(all_submodels=True) if groups else {}
+    copies: dict[str, torch.Tensor] = {}
+    for names in groups:
+        sources = {name: _source_of(name, ties) for name in names}
+        for source in list(dict.fromkeys(sources.values()))[1:]:
+            own = [name for name in names if sources[name] == source]
+            tensor = state[own[0]]
+            tensor = load_offloaded_parameter(model, own[0]) if tensor.is_meta else tensor
+            copies |= dict.fromkeys(own, tensor.detach().to("cpu", copy=True))
+    return copies
+
+
+def _place_of(model: PreTrainedModel, name: str, tensor: torch.Tensor) -> object:
+    if tensor.is_meta:
+        return id(model.get_parameter_or_buffer(name))
+    return id_tensor_storage(tensor), tensor.storage_offset()
+
+
+def _source_of(name: str, ties: Mapping[str, str]) -> str:
+    for _ in ties:  # Ties may form a chain, or a circle.
+        if name not in ties:
+            break
+        name = ties[name]
+    return name
 
 
 def _entries_of_given(model: PreTrainedModel, state: dict[str, Any], own: Manifest) -> Manifest:

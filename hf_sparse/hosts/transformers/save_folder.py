@@ -2,9 +2,11 @@
 
 import contextlib
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from transformers import PreTrainedModel
 
 from hf_sparse.checkpoint.config_guard import guarded, unguarded
 from hf_sparse.checkpoint.contents import Contents
@@ -15,9 +17,10 @@ from hf_sparse.checkpoint.payloads import find_payloads
 from hf_sparse.checkpoint.reader import SUFFIX, open_tensors
 from hf_sparse.checkpoint.record import read_records
 from hf_sparse.checkpoint.tensors import Tensors
-from hf_sparse.checkpoint.variants import MAIN, files_by_variant
+from hf_sparse.checkpoint.variants import MAIN, files_by_variant, own_files
 from hf_sparse.errors import CheckpointError
 from hf_sparse.hosts.transformers.config_files import write_config
+from hf_sparse.hosts.transformers.save_check import check_loads
 from hf_sparse.hub.card import (
     build_card,
     has_section,
@@ -25,6 +28,7 @@ from hf_sparse.hub.card import (
     read_card,
     without_section,
 )
+from hf_sparse.hub.listing import Listing
 from hf_sparse.hub.origin import CARD_NAME
 from hf_sparse.hub.section import summary_of_model
 from hf_sparse.interop.dfloat11 import reading as dfloat11
@@ -38,16 +42,18 @@ class _Weights(NamedTuple):
     is_compressed: bool
 
 
-def finish_config(new: Path, folder: Path, variant: str, is_quantized: bool) -> None:
+def finish_config(new: Path, folder: Path, variant: str, quantized: PreTrainedModel | None) -> None:
     """Has the config in `new` describe exactly its weights and the other variants in `folder`.
 
     A config object may be shared with a compressed model, or come from one, so what it says counts
-    only if `is_quantized`.
+    only if the model is given as `quantized`. Then it also raises if the weights would not load.
     """
     config = unguarded(json.loads((new / CONFIG_NAME).read_bytes()))
-    own = ours_among(config.get(CONFIG_KEY)) if is_quantized else None
+    own = ours_among(config.get(CONFIG_KEY)) if quantized is not None else None
     config, earlier = _without_settings(config), ours_among(_config_in(folder).get(CONFIG_KEY))
-    is_compressed = _has_notice(tensors_in(new, variant))
+    is_compressed, left_out = _has_notice(stored := tensors_in(new, variant)), set()
+    if own and quantized is not None:
+        left_out.update(check_loads(quantized, config, _checked(stored, own["manifest"])))
     sets = {variant: _Weights(own and own["manifest"], is_compressed)}
     sets |= _other_variants(folder, variant, earlier)
     ours = [name for name in (MAIN, *sets) if name in sets and sets[name].manifest]
@@ -56,13 +62,15 @@ def finish_config(new: Path, folder: Path, variant: str, is_quantized: bool) -> 
         others = {name: own.manifest for name, own in sets.items() if own.manifest != manifest}
         settings = {**((own if ours[0] == variant else earlier) or {}), "manifest": manifest}
         settings.pop("variants", None)
+        settings.pop("left_out", None)
+        if earlier and set(ours) != {variant}:
+            left_out.update(earlier.get("left_out") or ())
+        settings |= {"left_out": sorted(left_out)} if left_out else {}
         config[CONFIG_KEY] = settings | ({"variants": others} if others else {})
     # A dense model is saved for readers without the plugin, whatever lies beside it.
     if is_compressed or (variant != MAIN and any(own.is_compressed for own in sets.values())):
         config = guarded(config)
     write_config(config, new / CONFIG_NAME)
-    if own:
-        _check_saved(tensors_in(new, variant), own["manifest"])
 
 
 def tensors_in(folder: Path, variant: str) -> Tensors:
@@ -106,31 +114,47 @@ def _other_variants(
     return sets
 
 
-def _check_saved(stored: Tensors, saved_manifest: dict[str, Any]) -> None:
+def _checked(stored: Tensors, saved_manifest: dict[str, Any]) -> Contents:
     """Reads the headers as a load will, while nothing has yet been replaced."""
-    manifest = manifest_from_json(saved_manifest)
+    contents = Contents(stored, manifest := manifest_from_json(saved_manifest))
     try:
-        Contents(stored, manifest).rows  # noqa: B018 (It raises for a missing or added tensor.)
+        contents.rows  # noqa: B018 (It raises for a missing or added tensor.)
         for name, found in find_payloads(stored, manifest).items():
             if name not in stored:
                 raise CheckpointError(f"{name} is missing.")
-            if (
-                found.parts
-            ):  # Tied weights have none, and nor has one that was renamed without them.
+            # Tied weights have no parts, and nor has one that was renamed without them.
+            if found.parts:
                 found.check_specs(name)
     except CheckpointError as error:
         raise CheckpointError(
             "The saved model would not load, so nothing was replaced. Pass "
             "save_original_format=False, or call dequantize() first, and please report it."
         ) from error
+    return contents
 
 
 def stale_files(folder: Path, variant: str) -> set[str]:
-    """The earlier weights under this variant's name. One that stayed could hide the new ones."""
-    stale = set(files_by_variant(folder).get(variant, ()))
-    if variant == MAIN:
-        stale |= _dfloat11_units(folder)
-    return stale | ({LISTING_NAME} if stale and (folder / LISTING_NAME).exists() else set())
+    """The earlier weights under this variant's name. One that stayed could hide the new ones.
+
+    A file that only the index names hides nothing, and may hold weights that the model never read.
+    """
+    return own_files(folder, variant) | (_dfloat11_units(folder) if variant == MAIN else set())
+
+
+def renew_listing(new: Path, folder: Path, variant: str, stale: Collection[str]) -> set[str]:
+    """Keeps hf_sparse.json true of the files that it lists. It returns the files to delete."""
+    if not (path := folder / LISTING_NAME).is_file():
+        return set()
+    try:
+        listing = None if variant == MAIN else Listing.read(path)
+    except CheckpointError:  # It was no truer before this save.
+        return set()
+    if listing and listing.files.keys().isdisjoint(stale):
+        arriving = {p.relative_to(new).as_posix(): p for p in new.rglob("*") if p.is_file()}
+        if renewed := listing.after_writing(arriving, folder):
+            (new / LISTING_NAME).write_bytes(renewed.text())
+            return set()
+    return {LISTING_NAME}
 
 
 def _dfloat11_units(folder: Path) -> set[str]:

@@ -1,4 +1,4 @@
-"""The private names of Transformers and accelerate that saving relies on."""
+"""The private names of Transformers, torch and accelerate that saving relies on."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -12,6 +12,8 @@ from transformers.utils.hub import create_and_tag_model_card, hf_api
 
 from hf_sparse.hosts.transformers import internals
 from hf_sparse.hub.origin import CARD_NAME
+
+COMPILED = "_orig_mod"  # The result of `torch.compile` holds its module under this name.
 
 
 def start_push(model: PreTrainedModel, folder: Path, options: dict[str, Any]) -> Callable[[], Any]:

@@ -20,6 +20,7 @@ from hf_sparse.hosts.transformers import internals, save_folder, save_internals
 from hf_sparse.hosts.transformers.config import SparseConfig, saved_settings
 from hf_sparse.hosts.transformers.nested_models import compressed_parts
 from hf_sparse.hosts.transformers.save import conversions_to_undo, names_in_files
+from hf_sparse.hosts.transformers.save_compiled import uncompiled
 from hf_sparse.hosts.transformers.ties import tie_payloads
 from hf_sparse.nn.module import CompressedModule
 from hf_sparse.patches import wrap_method
@@ -44,17 +45,19 @@ def _save_pretrained(
 ) -> Any:
     if not _is_ours(model) or internals.has_adapter(model):  # Only an adapter itself is saved.
         return save(model, *args, **kwargs)
-    tie_payloads(model)  # A write may have given a tied weight other parts.
     given = _SIGNATURE.bind(model, *args, **kwargs).arguments
     options = {key: value for key, value in list(given.items())[1:] if key != "kwargs"}
     options |= given.get("kwargs", {})
     folder = Path(options.pop("save_directory"))
     if options.get("distributed_checkpoint") or folder.is_file():
+        tie_payloads(model)
         return save(model, *args, **kwargs)
-    if model.should_save_on_this_rank(options.get("is_main_process", True)):
-        _save_and_push(save, model, folder, options)
-    else:
-        save(model, *args, **kwargs)
+    with uncompiled(model, options):
+        tie_payloads(model)  # A write may have given a tied weight other parts.
+        if model.should_save_on_this_rank(options.get("is_main_process", True)):
+            _save_and_push(save, model, folder, options)
+        else:
+            save(model, str(folder), **options)
     # The other ranks have so far waited only for the files to be written.
     return model.barrier_after_gathered_checkpoint_save(
         vars(model.config).get("distributed_config")
@@ -99,8 +102,9 @@ def _save_and_push(
     ):
         new, is_quantized = replacement.new, _our_quantizer(model) is not None
         save(model, str(new), **options)
-        save_folder.finish_config(new, folder, variant, is_quantized)
+        save_folder.finish_config(new, folder, variant, model if is_quantized else None)
         stale = save_folder.stale_files(folder, variant)
+        stale |= save_folder.renew_listing(new, folder, variant, stale)
         if variant == MAIN:
             stale |= save_folder.renew_card(new, folder, is_quantized)
         saved = functools.partial(save_folder.tensors_in, new, variant)

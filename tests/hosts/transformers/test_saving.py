@@ -2,6 +2,7 @@
 
 import errno
 import inspect
+import json
 import os
 
 import pytest
@@ -136,6 +137,30 @@ def test_variants_that_share_a_config_all_load(kind, write, checkpoint):
             assert_same_bits(outputs(LM.from_pretrained(folder, variant=name)), outputs(expected))
     assert_same_bits(outputs(hf_sparse.load(folder)), outputs(models[None]))
     assert NOTICE not in (folder / "config.json").read_text()
+
+
+def test_weights_that_the_model_never_read_outlast_a_save_over_them(write):
+    folder = write("dense", SHARDS)
+    save_file({"draft.weight": torch.randn(8, 8)}, folder / "draft.safetensors")
+    index = json.loads((path := folder / "model.safetensors.index.json").read_text())
+    index["weight_map"]["draft.weight"] = "draft.safetensors"
+    path.write_text(json.dumps(index))
+    model, old = load_compressed(folder), visible(folder)
+    model.save_pretrained(folder)
+    assert visible(folder)["draft.safetensors"] == old["draft.safetensors"] and not path.exists()
+    assert_same_bits(outputs(hf_sparse.load(folder)), outputs(model))
+
+
+def test_the_listing_stays_true_beside_a_new_variant(write, checkpoint, run, tmp_path):
+    model = changed(hf_sparse.load(folder := write("command")))
+    for length in (7, 9):
+        model.generation_config.max_new_tokens = length
+        model.save_pretrained(folder, variant="v2")
+        assert "3 files have their recorded SHA-256" in "".join(run("verify", folder))
+    run("decompress", folder, tmp_path / "back")
+    assert visible(checkpoint()).items() <= visible(tmp_path / "back").items()
+    (folder / "generation_config.json").write_text("{}")
+    assert "generation_config.json" in "".join(run("verify", folder, status=1))
 
 
 @pytest.mark.parametrize("kind", ["dense", "saved", "command"])

@@ -16,6 +16,9 @@ VERSION = 1
 
 # The card gets a section and the Hub writes the other, so the listing keeps their original bytes.
 KEPT_NAMES = (CARD_NAME, ".gitattributes")
+# Saving a variant into the folder rewrites this one, and keeps its original then.
+_GENERATION_CONFIG = "generation_config.json"
+_MAY_BE_KEPT = (*KEPT_NAMES, _GENERATION_CONFIG)
 
 # A file is either on disk or, if it is a config that is made anew, in memory.
 File = Path | bytes
@@ -59,13 +62,29 @@ class Listing:
             listing = cls(
                 dict(saved["files"]), [*saved["compressed"]], {**saved["rewritten"]}, kept
             )
-            if any(n not in KEPT_NAMES or sha256_of(kept[n]) != listing.files[n] for n in kept):
+            if any(n not in _MAY_BE_KEPT or sha256_of(kept[n]) != listing.files[n] for n in kept):
                 raise ValueError("a kept file has changed")
         except CheckpointError:
             raise
         except (AttributeError, KeyError, TypeError, ValueError, RecursionError) as error:
             raise CheckpointError(f"{path} is damaged ({error!r}). {REMEDY}") from error
         return listing
+
+    def after_writing(self, files: dict[str, Path], folder: Path) -> "Listing | None":
+        """The listing once these replace the files in `folder`, or None if an original is lost."""
+        rewritten, kept = dict(self.rewritten), dict(self.kept)
+        for name in files.keys() & self.files.keys():
+            if (digest := sha256_of(files[name])) == rewritten.get(name, self.files[name]):
+                continue
+            if name not in rewritten:  # Otherwise a record, or `kept`, has its original.
+                old = folder / name
+                if name not in _MAY_BE_KEPT or not old.is_file():
+                    return None
+                kept[name] = old.read_bytes()
+                if sha256_of(kept[name]) != self.files[name]:
+                    return None
+            rewritten[name] = digest
+        return dataclasses.replace(self, rewritten=rewritten, kept=kept)
 
     def faults(self, files: dict[str, Path]) -> dict[str, str]:
         """What has happened to the files other than the weights since they were written."""
@@ -81,7 +100,7 @@ class Listing:
         """An upload rewrites the card, and the Hub writes its own .gitattributes."""
         if name == CARD_NAME:
             return name in files and is_from_an_upload(files[name].read_bytes())
-        return name in self.kept
+        return name in self.kept and name in KEPT_NAMES
 
 
 def is_hidden(name: str) -> bool:
