@@ -5,6 +5,7 @@ import shutil
 import pytest
 import torch
 import transformers as tf
+from torch import nn
 
 import hf_sparse
 from hf_sparse import CheckpointError, SparseConfig, SparseWarning
@@ -20,6 +21,34 @@ from tests.support.models import (
 from tests.support.tensors import assert_same_bits
 
 FINE_TUNING = {"num_labels": 3, "ignore_mismatched_sizes": True}
+
+
+class Retriever(tf.BertModel):
+    def __init__(self, config):
+        super().__init__(config)
+        self.linear = nn.Linear(config.hidden_size, 8)
+        self.post_init()
+
+
+class SpanTagger(tf.BertPreTrainedModel):
+    def __init__(self, config):
+        super().__init__(config)
+        self.bert, self.span_encoder = tf.BertModel(config), nn.Linear(config.hidden_size, 8)
+        self.post_init()
+
+
+class Twins(tf.BertModel):
+    def __init__(self, config):
+        super().__init__(config)
+        self.twin = nn.Sequential(tf.BertModel(config))
+        self.post_init()
+
+
+class Gated(tf.BertModel):
+    def __init__(self, config):
+        super().__init__(config)
+        self.encoder.layer[0].gate = nn.Linear(config.hidden_size, 1)
+        self.post_init()
 
 
 @pytest.fixture
@@ -49,6 +78,8 @@ def without(checkpoint, tmp_path):
         ("bert", tf.AutoModelForSequenceClassification, "bert.pooler"),
         ("bert", tf.AutoModel, "bert.pooler.dense.weight"),
         ("t5", tf.AutoModelForSeq2SeqLM, "decoder"),
+        ("bert", Retriever, "bert.embeddings.LayerNorm"),
+        ("whisper", tf.WhisperForAudioClassification, "model.encoder.conv1"),
         ("gemma3", tf.AutoModel, "multi_modal_projector"),
         ("mixtral", tf.AutoModelForCausalLM, "model.layers.0.block_sparse_moe.experts.1.w1"),
     ],
@@ -62,6 +93,24 @@ def test_a_gap_in_the_backbone_is_refused(architecture, cls, lost, loading, with
 def test_the_head_that_was_saved_is_not_new(cls, without):
     with pytest.raises(CheckpointError, match="first lm_head.weight"):
         load_compressed(without("llama", "lm_head"), cls)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "cls", "first"),
+    [("bert", Twins, "twin.0"), ("llama", tf.Qwen3ForCausalLM, "model.layers.0.self_attn.k_norm")],
+)
+def test_a_backbone_that_the_saving_class_lacks_is_not_new(architecture, cls, first, checkpoint):
+    with pytest.raises(CheckpointError, match=f"first {first}"):
+        load_compressed(checkpoint(architecture), cls)
+
+
+def test_what_may_be_new_or_lost_gives_a_warning(checkpoint, without):
+    with pytest.warns(SparseWarning, match="random, first encoder.layer.0.gate"):
+        load_compressed(checkpoint("bert"), Gated)
+    folder = without("llama", "lm_head")
+    edit_config(folder, lambda config: config.pop("architectures"))
+    with pytest.warns(SparseWarning, match="random, first lm_head.weight.*new or lost"):
+        load_compressed(folder)
 
 
 def test_a_saved_model_gets_no_random_biases(checkpoint, run, tmp_path):
@@ -86,6 +135,9 @@ def test_a_saved_model_gets_no_random_biases(checkpoint, run, tmp_path):
         ("masked_bert", tf.BertLMHeadModel, {"is_decoder": True, "add_cross_attention": True}, ""),
         ("bert", tf.AutoModelForMaskedLM, {}, "cls.predictions"),
         ("bert", tf.AutoModelForSequenceClassification, FINE_TUNING, "classifier"),
+        ("whisper", tf.WhisperForAudioClassification, FINE_TUNING, "projector"),
+        ("bert", Retriever, {}, "linear"),
+        ("bert", SpanTagger, {}, "span_encoder"),
         ("t5", tf.T5ForQuestionAnswering, {}, "qa_outputs"),
         ("vit", tf.ViTForMaskedImageModeling, {"encoder_stride": 8}, "vit.embeddings.mask_token"),
     ],
