@@ -118,6 +118,124 @@ def test_a_learned_prompt(dense, small, run, text, tmp_path):
     assert "Perplexity" in run("eval", tmp_path / "a", "--text", text, "--length", "16").out
 
 
+def trained(base, config, folder, cls=tf.AutoModelForCausalLM, **loading):
+    """Saves an adapter whose every tensor has changed, and gives PEFT's own outputs for it."""
+    loading |= {"dtype": torch.float32}
+    model = peft.get_peft_model(cls.from_pretrained(base, **loading), config)
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.data += torch.randn_like(parameter) / 20
+    model.save_pretrained(folder)
+    return outputs(peft.PeftModel.from_pretrained(cls.from_pretrained(base, **loading), folder))
+
+
+def added_afterwards(folder, **loading):
+    base = json.loads((folder / "adapter_config.json").read_text())["base_model_name_or_path"]
+    (model := hf_sparse.load(base, **loading)).load_adapter(str(folder))
+    return model
+
+
+ROUTES = (hf_sparse.load, tf.AutoModelForCausalLM.from_pretrained, added_afterwards)
+
+
+@pytest.mark.parametrize(
+    ("settings", "places"),
+    [
+        ({"use_dora": True}, None),
+        ({"modules_to_save": ["up_proj"]}, None),
+        ({"modules_to_save": ["lm_head"]}, {"model": "cpu", "lm_head": "disk"}),
+        ({"modules_to_save": ["input_layernorm"]}, {"model": "disk", "lm_head": "cpu"}),
+    ],
+    ids=str,
+)
+def test_every_tensor_arrives_by_every_route(settings, places, dense, small, tmp_path):
+    expected = trained(dense, lora(task_type="CAUSAL_LM", **settings), folder := tmp_path / "a")
+    given = {"dtype": torch.float32, "device_map": places, "offload_folder": tmp_path / "disk"}
+    assert_same_bits(outputs(hf_sparse.load(folder, **given)), expected)
+    point(folder, small)
+    for load in ROUTES:
+        model = load(folder, **given)
+        for _ in range(2):  # The first call offloads each layer again.
+            assert_same_bits(outputs(model), expected)
+    model.disable_adapters()
+    assert_same_bits(outputs(model), outputs(hf_sparse.load(dense, dtype=torch.float32)))
+
+
+def test_trained_biases_arrive_in_offloaded_layers(checkpoint, run, tmp_path):
+    config = lora(task_type="CAUSAL_LM", target_modules=["c_attn"], fan_in_fan_out=True, bias="all")
+    expected = trained(checkpoint("gpt2"), config, folder := tmp_path / "a")
+    run("compress", checkpoint("gpt2"), tmp_path / "small")
+    point(folder, tmp_path / "small")
+    places = {f"transformer.{name}": "cpu" for name in ("wte", "wpe", "drop", "ln_f")}
+    places |= {"transformer.h": "disk", "lm_head": "cpu"}
+    for load in ROUTES:
+        model = load(folder, dtype=torch.float32, device_map=places, offload_folder=tmp_path / "d")
+        assert_same_bits(outputs(model), expected)
+
+
+def test_dora_on_an_offloaded_layer_is_refused(dense, small, tmp_path):
+    trained(dense, lora(task_type="CAUSAL_LM", use_dora=True), folder := tmp_path / "a")
+    point(folder, small)
+    for load in ROUTES:
+        with pytest.raises(CheckpointError, match="DoRA.*Keep it on a device"):
+            load(folder, device_map={"": "disk"}, offload_folder=tmp_path / "disk")
+
+
+def test_a_new_head_on_disk_is_refused(dense, tmp_path):
+    trained(dense, lora(task_type="SEQ_CLS"), tmp_path / "a", tf.AutoModelForSequenceClassification)
+    places = {"model": "cpu", "score": "disk"}
+    with pytest.raises(CheckpointError, match="score.weight is new.*device_map"):
+        hf_sparse.load(tmp_path / "a", device_map=places, offload_folder=tmp_path / "disk")
+
+
+@pytest.mark.parametrize("kind", ["vera", "classifying prompt"])
+def test_kinds_that_only_peft_can_hold(kind, dense, small, tmp_path):
+    folder = tmp_path / "a"
+    if kind == "vera":
+        expected = trained(dense, peft.VeraConfig(task_type="CAUSAL_LM", r=4), folder)
+    else:
+        config = peft.PromptTuningConfig(task_type="SEQ_CLS", num_virtual_tokens=3)
+        cls = tf.AutoModelForSequenceClassification
+        expected = trained(dense, config, folder, cls, num_labels=3)
+    point(folder, small)
+    assert_same_bits(outputs(hf_sparse.load(folder, dtype=torch.float32)), expected)
+    places = {"model": "disk", "lm_head" if kind == "vera" else "score": "cpu"}
+    with pytest.raises(CheckpointError, match="offloads nothing"):
+        hf_sparse.load(folder, device_map=places, offload_folder=tmp_path / "disk")
+    edit_adapter(folder, lambda tensors: tensors.update(stray=torch.ones(2)))
+    with pytest.raises(CheckpointError, match="stray, which the model cannot take"):
+        hf_sparse.load(folder)
+
+
+def edit_adapter(folder, edit):
+    path = folder / "adapter_model.safetensors"
+    tensors = {key: tensor.clone() for key, tensor in load_file(path).items()}
+    edit(tensors)
+    path.unlink()
+    save_file(tensors, path)
+
+
+@pytest.mark.parametrize("layer", ["up_proj", "down_proj", "down_proj.base_layer"])
+def test_a_changed_compressed_weight_is_refused_by_every_route(layer, adapter, dense, small):
+    shape = (
+        hf_sparse.load(dense).model.layers[0].mlp.get_submodule(layer.split(".")[0]).weight.shape
+    )
+    key = f"base_model.model.model.layers.0.mlp.{layer}.weight"
+    edit_adapter(adapter, lambda tensors: tensors.update({key: torch.ones(shape)}))
+    point(adapter, small)
+    for load in ROUTES:
+        with pytest.raises(CheckpointError, match=f"its own model.layers.0.mlp.{layer}.weight"):
+            load(adapter)
+
+
+def test_a_tensor_that_goes_astray_is_refused_by_every_route(adapter, small):
+    edit_adapter(adapter, lambda own: own.update({"x" + min(own): own.pop(min(own))}))
+    point(adapter, small)
+    for load in ROUTES:
+        with pytest.raises(CheckpointError, match="cannot take"):
+            load(adapter)
+
+
 def test_whole_weights_in_an_adapter_are_never_dropped(dense, tmp_path):
     model, folder = peft.get_peft_model(hf_sparse.load(dense), lora()), tmp_path / "a"
     given = {"quantization_config": SparseConfig(embeddings=True)}
@@ -139,11 +257,7 @@ def test_whole_weights_in_an_adapter_are_never_dropped(dense, tmp_path):
     ],
 )
 def test_an_adapter_that_does_not_fit_is_refused(damage, told, adapter):
-    path = adapter / "adapter_model.safetensors"
-    tensors = {key: tensor.clone() for key, tensor in load_file(path).items()}
-    damage(tensors, min(tensors))
-    path.unlink()
-    save_file(tensors, path)
+    edit_adapter(adapter, lambda tensors: damage(tensors, min(tensors)))
     with pytest.raises(CheckpointError, match=told):
         hf_sparse.load(adapter)
 

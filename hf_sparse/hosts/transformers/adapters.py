@@ -1,24 +1,22 @@
 """Chooses the class that a PEFT adapter was trained on, and puts the whole adapter on the model."""
 
 import contextlib
-import inspect
+import functools
 import re
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
-import torch
 import transformers
 from transformers import GenerationMixin, PreTrainedModel
-from transformers.integrations import PeftAdapterMixin
 from transformers.utils import is_peft_available
 
 from hf_sparse.checkpoint.adapter import Adapter
-from hf_sparse.checkpoint.tensors import Lazy, Tensors
 from hf_sparse.errors import CheckpointError
-from hf_sparse.hosts.transformers.pretrained import Checkpoint, location_of
-from hf_sparse.nn.slots import compressed_slots
+from hf_sparse.hosts.transformers.offloaded_changes import is_offloaded
+from hf_sparse.hosts.transformers.pretrained import Checkpoint
+from hf_sparse.hosts.transformers.whole_adapter import is_ours, load_whole_adapter
 
 _CLASS_FOR_TASK = {
     "CAUSAL_LM": "AutoModelForCausalLM",
@@ -28,8 +26,8 @@ _CLASS_FOR_TASK = {
     "SEQ_CLS": "AutoModelForSequenceClassification",
     "TOKEN_CLS": "AutoModelForTokenClassification",
 }
-_OFFLOADED = ("cpu", "disk")
-_CLASSIFIER = re.compile(r"(base_model\.model\.)?(score|classifier|classifier\.out_proj)\.weight")
+_CLASSIFIER = re.compile(r"(base_model\.(model\.)?)?(score|classifier(\.out_proj)?)\.weight")
+_REMEDY = "Use the model, and the auto_class, that it was trained on."
 
 
 def require_peft(adapter: Adapter) -> None:
@@ -72,88 +70,61 @@ def is_a_prompt(adapter: Adapter) -> bool:
 
 
 def attach(model: PreTrainedModel, adapter: Adapter, name: str = "default") -> Any:
-    """Does what `from_pretrained` does. Only a learned prompt gives a `PeftModel`."""
+    """Does what `from_pretrained` does. Only a kind that it cannot take gives a `PeftModel`."""
     with _readable(adapter) as folder:
-        if is_a_prompt(adapter):
-            import peft
-
-            return peft.PeftModel.from_pretrained(model, folder, name)
+        if _needs_peft_model(adapter):
+            return _as_peft_model(model, adapter, folder, name)
         # A misfit is refused below, since Transformers would advise making it random.
-        with _nothing_offloaded(model):
-            info: Any = model.load_adapter(folder, name, ignore_mismatched_sizes=True)
-    _fill_saved_modules(model, adapter, name, info)
-    told = f"The adapter {adapter.location.name}"
-    remedy = "Use the model, and the auto_class, that it was trained on."
+        load: Any = type(model).load_adapter
+        if not is_ours(model):
+            load = functools.partial(load_whole_adapter, load)
+        info = load(model, folder, name, ignore_mismatched_sizes=True)
     for key, found, expected in sorted(info.mismatched_keys):
         raise CheckpointError(
-            f"{told} has {key} as {list(found)}, where the model needs {list(expected)}. {remedy} "
-            "If it adds tokens, load the model, resize its embeddings and call load_adapter."
+            f"The adapter {adapter.location.name} has {key} as {list(found)}, where the model "
+            f"needs {list(expected)}. {_REMEDY} If it adds tokens, load the model, resize its "
+            "embeddings and call load_adapter."
         )
-    for key in sorted(info.unexpected_keys):
-        raise CheckpointError(f"{told} holds {key}, which the model cannot take. {remedy}")
-    for key in sorted(info.missing_keys):
-        raise CheckpointError(f"{told} lacks {key}. Copy or download it again. {remedy}")
+    _check_keys(adapter, info.unexpected_keys, info.missing_keys)
     return model
 
 
-def _fill_saved_modules(model: PreTrainedModel, adapter: Adapter, name: str, info: Any) -> None:
-    """Transformers 5.17 leaves out an adapter's `modules_to_save`, such as its classifier."""
-    held = {key.removeprefix("base_model.model."): lazy for key, lazy in adapter.tensors.items()}
-    for own, tensor in model.state_dict().items():
-        key = own.replace(f".modules_to_save.{name}.", ".")
-        is_left_out = key != own and key in info.unexpected_keys and key in held
-        if is_left_out and tensor.shape == held[key].spec.shape and not tensor.is_meta:
-            tensor.copy_(held[key].read())
-            info.unexpected_keys.discard(key)
-            info.missing_keys.discard(own)
+def _check_keys(adapter: Adapter, unexpected: Collection[str], missing: Collection[str]) -> None:
+    told = f"The adapter {adapter.location.name}"
+    for key in sorted(unexpected):
+        raise CheckpointError(f"{told} holds {key}, which the model cannot take. {_REMEDY}")
+    for key in sorted(missing):
+        raise CheckpointError(f"{told} lacks {key}. Copy or download it again. {_REMEDY}")
 
 
-def load_whole_adapter(
-    load: Callable[..., Any], model: PreTrainedModel, *args: Any, **kwargs: Any
-) -> Any:
-    """An adapter may hold whole weights. Transformers would drop those of compressed layers."""
-    if not compressed_slots(model):
-        return load(model, *args, **kwargs)
-    with _nothing_offloaded(model):
-        info, slots = load(model, *args, **kwargs), compressed_slots(model)
-    if not (dropped := sorted(slots.keys() & info.unexpected_keys)):
-        return info
-    given = inspect.signature(PeftAdapterMixin.load_adapter).bind(model, *args, **kwargs).arguments
-    held = _tensors_among(given)
-    for name in dropped:
-        weight = slots[name].weight
-        copies = [lazy for key, lazy in held.items() if f".{key}".endswith(f".{name}")]
-        if not copies or not torch.equal(copies[0].read().to(weight.device, weight.dtype), weight):
-            raise CheckpointError(
-                f"The adapter has its own {name}, but that layer is compressed. Leave it dense "
-                "(see ignore and embeddings), or dequantize the model before adding the adapter."
-            )
-    info.unexpected_keys.difference_update(dropped)  # They are copies of the model's own.
-    return info
+def _needs_peft_model(adapter: Adapter) -> bool:
+    """Whether a part of it belongs to no layer, as a prompt or VeRA's shared projections do."""
+    if is_a_prompt(adapter):
+        return True
+    import peft
+
+    kind = peft.PeftType(adapter.config["peft_type"])
+    tuner = peft.PEFT_TYPE_TO_TUNER_MAPPING.get(kind)
+    is_shared = getattr(tuner, "uses_shared_state", False)
+    return tuner is None or is_shared or kind.value in ("ADAPTION_PROMPT", "SHADOW")
 
 
-def _tensors_among(arguments: Mapping[str, Any]) -> Tensors:
-    if (state := arguments.get("adapter_state_dict")) is not None:
-        return {key: Lazy.holding(tensor) for key, tensor in state.items()}
-    access = getattr(arguments.get("load_config"), "download_kwargs", None) or {}
-    access = {**access, **(arguments.get("adapter_kwargs") or {})}
-    return Adapter(location_of(str(arguments.get("peft_model_id")), access), {}).tensors
+def _as_peft_model(model: PreTrainedModel, adapter: Adapter, folder: str, name: str) -> Any:
+    import peft
 
-
-@contextlib.contextmanager
-def _nothing_offloaded(model: PreTrainedModel) -> Iterator[None]:
-    """Transformers would offload an adapter with its layer, and never read it back."""
-    if (places := vars(model).get("hf_device_map")) is None:
-        yield
-        return
-    computing = next((place for place in places.values() if place not in _OFFLOADED), "cpu")
-    vars(model)["hf_device_map"] = {
-        n: computing if p in _OFFLOADED else p for n, p in places.items()
-    }
-    try:
-        yield
-    finally:
-        vars(model)["hf_device_map"] = places
+    is_only_a_prompt = adapter.tensors.keys() == {"prompt_embeddings"}
+    if not is_only_a_prompt and is_offloaded(model):
+        raise CheckpointError(
+            f"The adapter {adapter.location.name} is of a kind that cannot be put on offloaded "
+            "layers. Load it with a device_map that offloads nothing."
+        )
+    tuned = peft.PeftModel.from_pretrained(model, folder, name)
+    # PEFT passes over a tensor that has no place, and only warns of one that is missing.
+    needed = peft.get_peft_model_state_dict(tuned, adapter_name=name, save_embedding_layers=False)
+    own, held = tuned.state_dict(keep_vars=True), adapter.tensors.keys()
+    unexpected = [key for key in held - needed.keys() if key not in own]
+    _check_keys(adapter, unexpected, needed.keys() - held)
+    return tuned
 
 
 @contextlib.contextmanager

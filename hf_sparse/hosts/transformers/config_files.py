@@ -49,7 +49,11 @@ def write_config(config: dict[str, Any], path: Path) -> None:
 
 
 def _write_guarded(
-    write: Callable[..., None], config: PreTrainedConfig, json_file_path: Any, use_diff: bool = True
+    write: Callable[..., None],
+    config: PreTrainedConfig,
+    /,
+    json_file_path: Any,
+    use_diff: bool = True,
 ) -> None:
     settings = ours_among(vars(config).get(CONFIG_KEY)) or {}
     entries = settings.get("manifest", {}).get("weights", {}).values()

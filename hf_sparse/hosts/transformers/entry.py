@@ -4,8 +4,9 @@ A call that names no `SparseConfig`, for a model that is not ours, goes through 
 """
 
 import contextlib
+import copy
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +14,9 @@ from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
 
 from hf_sparse.checkpoint.adapter import Adapter
 from hf_sparse.checkpoint.location import CONFIG_NAME, Location
+from hf_sparse.checkpoint.names import NOTICE
 from hf_sparse.errors import CheckpointError
-from hf_sparse.hosts.transformers import internals
-from hf_sparse.hosts.transformers.adapters import load_whole_adapter
+from hf_sparse.hosts.transformers import internals, whole_adapter
 from hf_sparse.hosts.transformers.bare_errors import explained
 from hf_sparse.hosts.transformers.config import SparseConfig
 from hf_sparse.hosts.transformers.config_limits import check_counts
@@ -29,6 +30,7 @@ from hf_sparse.patches import wrap_class_method, wrap_method
 def _from_pretrained(
     load: Callable[..., Any],
     cls: type[PreTrainedModel],
+    /,
     pretrained_model_name_or_path: str | os.PathLike[str] | None,
     *args: Any,
     **kwargs: Any,
@@ -36,6 +38,8 @@ def _from_pretrained(
     """Transformers would refuse another project's checkpoint, or give it random weights."""
     name, asked = pretrained_model_name_or_path, ours_among(kwargs.get(CONFIG_KEY))
     location = None if name is None else location_of(os.fspath(name), kwargs)
+    if location and (config := _with_saved_settings(kwargs.get("config"), location)):
+        kwargs["config"] = config
 
     def is_ours() -> bool:
         return bool(
@@ -47,7 +51,36 @@ def _from_pretrained(
             location.check_tensor_count()  # Transformers would first parse the index.
         if asked and location and not args and _is_foreign(location, kwargs):
             return _load_foreign(cls, location, kwargs)
-        return load(cls, name, *args, **kwargs)
+        if not kwargs.get("ignore_mismatched_sizes"):
+            return load(cls, name, *args, **kwargs)
+        model, info = load(cls, name, *args, **kwargs | {"output_loading_info": True})
+    _check_read_as_ours(model, info["unexpected_keys"], name)
+    return (model, info) if kwargs.get("output_loading_info") else model
+
+
+def _with_saved_settings(given: Any, location: Location) -> PreTrainedConfig | None:
+    """A config that lacks the checkpoint's settings, as a tower's does, starts no quantizer."""
+    if not isinstance(given, PreTrainedConfig) or getattr(given, CONFIG_KEY, None) is not None:
+        return None
+    # A model that is not ours is not worth a request, so this looks only in the cache.
+    offline = {**location.hub, "local_files_only": True, "force_download": False}
+    saved: dict[str, Any] = {}
+    with contextlib.suppress(OSError, CheckpointError):  # The caller's config stands in for it.
+        saved = Location(location.name, offline).read_json(CONFIG_NAME) or {}
+    if not (settings := ours_among(saved.get(CONFIG_KEY))):
+        return None
+    config = copy.deepcopy(given)
+    setattr(config, CONFIG_KEY, settings)
+    return config
+
+
+def _check_read_as_ours(model: PreTrainedModel, unused: Iterable[str], name: object) -> None:
+    """With `ignore_mismatched_sizes`, the guard tensors alone would give random weights."""
+    if any(key.endswith(NOTICE) for key in unused) and not whole_adapter.is_ours(model):
+        raise CheckpointError(
+            f"{name} is compressed, but the config in use has no {CONFIG_KEY}, so the weights "
+            "would be random. Leave config= out, or read it from this checkpoint with AutoConfig."
+        )
 
 
 def _config_of(location: Location, kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -79,7 +112,7 @@ def _load_foreign(cls: type[PreTrainedModel], location: Location, kwargs: dict[s
 
 
 def _auto_config(
-    read: Callable[..., Any], cls: type, pretrained_model_name_or_path: Any, **kwargs: Any
+    read: Callable[..., Any], cls: type, /, pretrained_model_name_or_path: Any, **kwargs: Any
 ) -> Any:
     """An Auto class fails here on the DFloat11 checkpoints whose config names no model."""
     name = pretrained_model_name_or_path
@@ -103,7 +136,7 @@ def _is_asked_for() -> bool:
 
 
 def _from_dict(
-    build: Callable[..., Any], cls: type[PreTrainedConfig], config_dict: Any, **kwargs: Any
+    build: Callable[..., Any], cls: type[PreTrainedConfig], /, config_dict: Any, **kwargs: Any
 ) -> Any:
     """An Auto class builds the config before it calls the model's own `from_pretrained`."""
     try:
@@ -118,4 +151,4 @@ def _from_dict(
 wrap_class_method(PreTrainedModel, "from_pretrained", _from_pretrained)
 wrap_class_method(AutoConfig, "from_pretrained", _auto_config)
 wrap_class_method(PreTrainedConfig, "from_dict", _from_dict)
-wrap_method(PreTrainedModel, "load_adapter", load_whole_adapter)
+wrap_method(PreTrainedModel, "load_adapter", whole_adapter.load_adapter_if_ours)

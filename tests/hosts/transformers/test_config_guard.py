@@ -69,6 +69,39 @@ def test_with_the_plugin_the_flag_gives_a_tower_its_own_weights(checkpoint, tmp_
         assert_same_bits(outputs(candidate), outputs(model.model.language_model))
 
 
+@pytest.mark.parametrize("flag", [False, True])
+def test_a_config_without_the_settings_takes_the_checkpoints(flag, checkpoint, run, hub, tmp_path):
+    run("compress", checkpoint("gemma3"), tmp_path / "small")
+    hub.add("me/small", tmp_path / "small")
+    expected = outputs(hf_sparse.load(checkpoint("gemma3")).model.language_model)
+    given = {"key_mapping": {r"^(model\.)?language_model\.(model\.)?": ""}}
+    for name in (tmp_path / "small", "me/small"):
+        whole = tf.AutoConfig.from_pretrained(name)
+        for config in (whole.text_config, tf.Gemma3TextConfig.from_pretrained(name)):
+            tower = tf.Gemma3TextModel.from_pretrained(
+                name, config=config, ignore_mismatched_sizes=flag, **given
+            )
+            assert_same_bits(outputs(tower), expected)
+            assert not hasattr(config, "quantization_config")
+
+
+def test_a_config_that_cannot_take_the_settings_is_refused(checkpoint, run, tmp_path):
+    run("compress", checkpoint(), tmp_path / "converted")
+    load_compressed(checkpoint()).save_pretrained(tmp_path / "saved")
+    for name in ("converted", "saved"):
+        with pytest.raises(hf_sparse.CheckpointError, match="no quantization_config"):
+            tf.LlamaForCausalLM.from_pretrained(
+                tmp_path / name, config=str(checkpoint()), ignore_mismatched_sizes=True
+            )
+
+
+def test_the_wrappers_take_no_name_from_the_caller(checkpoint):
+    names = {"build": 1, "read": 1, "load": 1}
+    assert tf.LlamaConfig.from_dict({}, return_unused_kwargs=True, **names)[1] == names
+    _, unused = tf.AutoConfig.from_pretrained(checkpoint(), return_unused_kwargs=True, **names)
+    assert names.items() <= unused.items()
+
+
 def test_a_compressed_models_config_still_serves_dense_weights(checkpoint, tmp_path):
     (model := load_compressed(checkpoint())).save_pretrained(tmp_path)
     del (config := tf.AutoConfig.from_pretrained(tmp_path)).quantization_config

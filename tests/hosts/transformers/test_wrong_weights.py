@@ -31,9 +31,8 @@ def saved(checkpoint, tmp_path):
 
 
 def test_the_guard_tensors_stop_a_load_that_has_another_config(saved, checkpoint):
-    config = tf.AutoConfig.from_pretrained(checkpoint())
     with pytest.raises(RuntimeError, match="mismatched_sizes"):
-        tf.AutoModelForCausalLM.from_pretrained(saved, config=config)
+        tf.LlamaForCausalLM.from_pretrained(saved, config=str(checkpoint()))
 
 
 def drop(prefix):
