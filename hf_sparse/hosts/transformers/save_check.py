@@ -1,10 +1,10 @@
 """Tries a saved model's headers on an empty model of its class, by the rules that a load has."""
 
-import copy
 import inspect
 import re
 import warnings
 from collections.abc import Callable, Collection
+from pathlib import Path
 
 import torch
 from torch import nn
@@ -37,19 +37,15 @@ def empty_twin(
         return None
 
 
-def check_loads(model: PreTrainedModel, config: dict[str, object], contents: Contents) -> list[str]:
-    """Raises unless the class would load these files. It returns the heads' tensors that they lack.
-
-    `config` is what config.json holds.
-    """
+def check_loads(model: PreTrainedModel, config_file: Path, contents: Contents) -> list[str]:
+    """Raises unless the class would load these files. It returns what they lack of heads."""
     if _takes_own_arguments(type(model)):
         return []
-    plain = {key: own for key, own in config.items() if key != CONFIG_KEY}
     faults = []
     # A model that was loaded with a `key_mapping` is saved so that it needs that again.
     used = internals.used_conversions(model)
     for conversions in (get_model_conversion_mapping, lambda _: used):
-        twin = empty_twin(model, lambda: type(model.config).from_dict(copy.deepcopy(plain)))
+        twin = empty_twin(model, lambda: _dense_config(type(model.config), config_file))
         if twin is None:
             return []
         try:
@@ -57,6 +53,12 @@ def check_loads(model: PreTrainedModel, config: dict[str, object], contents: Con
         except ValueError as error:
             faults.append(error)
     raise faults[0]
+
+
+def _dense_config(config_class: type[PreTrainedConfig], file: Path) -> PreTrainedConfig:
+    config = config_class.from_json_file(file)
+    vars(config).pop(CONFIG_KEY, None)
+    return config
 
 
 def _takes_own_arguments(model_class: type) -> bool:

@@ -53,7 +53,8 @@ def finish_config(new: Path, folder: Path, variant: str, quantized: PreTrainedMo
     config, earlier = _without_settings(config), ours_among(_config_in(folder).get(CONFIG_KEY))
     is_compressed, left_out = _has_notice(stored := tensors_in(new, variant)), set()
     if own and quantized is not None:
-        left_out.update(check_loads(quantized, config, _checked(stored, own["manifest"])))
+        contents = _checked(stored, own["manifest"])
+        left_out.update(check_loads(quantized, new / CONFIG_NAME, contents))
     sets = {variant: _Weights(own and own["manifest"], is_compressed)}
     sets |= _other_variants(folder, variant, earlier)
     ours = [name for name in (MAIN, *sets) if name in sets and sets[name].manifest]
