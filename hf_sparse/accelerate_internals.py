@@ -28,12 +28,12 @@ def forget_tied_addresses(module: nn.Module) -> None:
         (getattr(hook, "tied_params_map", None) or {}).clear()
 
 
-def _offloading_hooks(module: nn.Module) -> list[Any]:
+def offloading_hooks(module: nn.Module) -> list[Any]:
     return [hook for hook in _hooks(module) if getattr(hook, "offload", False)]
 
 
 def is_offloaded(module: nn.Module) -> bool:
-    return bool(_offloading_hooks(module)) or is_offloaded_with_parent(module)
+    return bool(offloading_hooks(module)) or is_offloaded_with_parent(module)
 
 
 def is_offloaded_with_parent(module: nn.Module) -> bool:
@@ -80,7 +80,7 @@ def leave_to_follow(name: str, follow: Callable[[nn.Module], None]) -> None:
 
 def keep_onloaded(module: nn.Module) -> None:
     """Has accelerate fetch the parameters that an offloaded module has now, from here on."""
-    for hook in _offloading_hooks(module):
+    for hook in offloading_hooks(module):
         forget_tied_addresses(module)
         hook.tied_params_names, hook.tied_pointers_to_remove = set(), set()
         own = [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
@@ -94,7 +94,7 @@ def replace_offloaded(
 ) -> None:
     """Gives accelerate `new` parameters to fetch for each forward pass, in place of the `old`."""
     names = list(old)
-    for hook in _offloading_hooks(module):
+    for hook in offloading_hooks(module):
         try:
             loader, prefix = hook.weights_map.dataset, hook.weights_map.prefix
             in_memory, index, devices = loader.state_dict, loader.index, hook.original_devices

@@ -5,7 +5,10 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from accelerate.utils import named_module_tensors
 from torch import nn
+
+from hf_sparse.accelerate_internals import offloading_hooks
 
 
 def is_offloaded(module: nn.Module) -> bool:
@@ -43,12 +46,8 @@ def keep_offloaded_changes(model: nn.Module) -> None:
 def _offloaded(model: nn.Module) -> Iterator[tuple[str, Any, dict[str, torch.Tensor]]]:
     """Each offloaded module's name, its hook, and the tensors that the hook brings in."""
     for path, module in model.named_modules():
-        whole = vars(module).get("_hf_hook")
-        for hook in getattr(whole, "hooks", [whole]):
-            if getattr(hook, "offload", False):
-                from accelerate.utils import named_module_tensors
-
-                own = named_module_tensors(
-                    module, hook.offload_buffers, hook.place_submodules, remove_non_persistent=True
-                )
-                yield path, hook, {name: t for name, t in own if t.numel()}
+        for hook in offloading_hooks(module):
+            own = named_module_tensors(
+                module, hook.offload_buffers, hook.place_submodules, remove_non_persistent=True
+            )
+            yield path, hook, {name: t for name, t in own if t.numel()}
