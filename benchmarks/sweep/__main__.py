@@ -51,6 +51,7 @@ def main() -> int:
             sep="\n    ",
             file=sys.stderr,
         )
+    outcomes.sort(key=lambda outcome: outcome.model_type)
     print(f"{len(outcomes)} types in {time.monotonic() - start:.0f} s.\n\n{markdown(outcomes)}")
     if args.json:
         args.json.write_text(json.dumps(list(map(dataclasses.asdict, outcomes)), indent=1))

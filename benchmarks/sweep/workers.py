@@ -8,7 +8,7 @@ import multiprocessing
 import queue
 import resource
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from multiprocessing.connection import Connection
 
 from benchmarks.sweep.outcome import Outcome, Verdict
@@ -22,7 +22,7 @@ Task = Callable[[str], Outcome]
 def run_all(
     task: Task, model_types: Iterable[str], processes: int, seconds: float
 ) -> Iterator[Outcome]:
-    """Yields the outcomes in the order of the types. Each has `seconds` to finish."""
+    """Yields the outcomes as they come. Each type has `seconds` to finish."""
     workers = [_Worker(task) for _ in range(processes)]
     idle: queue.SimpleQueue[_Worker] = queue.SimpleQueue()
     for worker in workers:
@@ -37,7 +37,8 @@ def run_all(
 
     threads = ThreadPoolExecutor(processes)
     try:
-        yield from threads.map(run_one, model_types)
+        for future in as_completed([threads.submit(run_one, name) for name in model_types]):
+            yield future.result()
     finally:
         threads.shutdown(cancel_futures=True)
         for worker in workers:
