@@ -52,9 +52,9 @@ def main() -> int:
             file=sys.stderr,
         )
     outcomes.sort(key=lambda outcome: outcome.model_type)
-    print(f"{len(outcomes)} types in {time.monotonic() - start:.0f} s.\n\n{markdown(outcomes)}")
     if args.json:
         args.json.write_text(json.dumps(list(map(dataclasses.asdict, outcomes)), indent=1))
+    print(f"{len(outcomes)} types in {time.monotonic() - start:.0f} s.\n\n{markdown(outcomes)}")
     if not args.types and sum(o.verdict is Verdict.IDENTICAL for o in outcomes) < MIN_IDENTICAL:
         print(f"\nFewer than {MIN_IDENTICAL} types are identical.")
         return 1
