@@ -12,7 +12,7 @@ from hf_sparse.checkpoint.names import is_bookkeeping
 from hf_sparse.model.ties import payload_identity
 from hf_sparse.nn.marker import MARKER
 from hf_sparse.nn.module import payload_name
-from hf_sparse.nn.slots import Slot, own_slots
+from hf_sparse.nn.slots import Slot, own_slots, weight_slots
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -25,11 +25,7 @@ class Entry(NamedTuple):
 
 def dense_state(model: nn.Module) -> dict[str, Entry]:
     """Like `state_dict()`, it lists a layer that is used in two places under both names."""
-    slots = {
-        f"{prefix}.{slot.attribute}".lstrip("."): slot
-        for prefix, module in model.named_modules(remove_duplicate=False)
-        for slot in own_slots(module)
-    }
+    slots = weight_slots(model, remove_duplicate=False)
     owners = {
         key: name
         for name, slot in slots.items()

@@ -128,9 +128,13 @@ def own_slots(module: nn.Module) -> list[Slot]:
     return [] if kind is None else [Slot(module, name) for name in kind.weight_names(module)]
 
 
-def weight_slots(model: nn.Module) -> dict[str, Slot]:
-    """Returns every slot of the model, by the name that its weight has when it is dense."""
-    slots = ((name, slot) for name, module in model.named_modules() for slot in own_slots(module))
+def weight_slots(model: nn.Module, remove_duplicate: bool = True) -> dict[str, Slot]:
+    """Returns every slot of the model, by the name that its weight has when it is dense.
+
+    Without `remove_duplicate`, a module that is used in several places is there under each name.
+    """
+    modules = model.named_modules(remove_duplicate=remove_duplicate)
+    slots = ((name, slot) for name, module in modules for slot in own_slots(module))
     return {f"{name}.{slot.attribute}".lstrip("."): slot for name, slot in slots}
 
 

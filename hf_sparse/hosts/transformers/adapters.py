@@ -14,7 +14,7 @@ from transformers.utils import is_peft_available
 
 from hf_sparse.checkpoint.adapter import Adapter
 from hf_sparse.errors import CheckpointError
-from hf_sparse.hosts.transformers.offloaded_changes import is_offloaded
+from hf_sparse.hosts.transformers.offloaded_changes import has_offloaded_part
 from hf_sparse.hosts.transformers.pretrained import Checkpoint
 from hf_sparse.hosts.transformers.whole_adapter import is_ours, load_whole_adapter
 
@@ -113,7 +113,7 @@ def _as_peft_model(model: PreTrainedModel, adapter: Adapter, folder: str, name: 
     import peft
 
     is_only_a_prompt = adapter.tensors.keys() == {"prompt_embeddings"}
-    if not is_only_a_prompt and is_offloaded(model):
+    if not is_only_a_prompt and has_offloaded_part(model):
         raise CheckpointError(
             f"The adapter {adapter.location.name} is of a kind that cannot be put on offloaded "
             "layers. Load it with a device_map that offloads nothing."

@@ -11,8 +11,7 @@ from torch import nn
 from hf_sparse.accelerate_internals import offloading_hooks
 
 
-def is_offloaded(module: nn.Module) -> bool:
-    """Whether any part of it is."""
+def has_offloaded_part(module: nn.Module) -> bool:
     return any(_offloaded(module))
 
 

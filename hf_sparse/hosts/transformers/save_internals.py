@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 from transformers.core_model_loading import WeightTransform
 from transformers.utils.hub import create_and_tag_model_card, hf_api
 
+from hf_sparse.accelerate_internals import offloading_hooks
 from hf_sparse.hosts.transformers import internals
 from hf_sparse.hub.origin import CARD_NAME
 
@@ -60,11 +61,10 @@ def offloaded_in_files(model: nn.Module) -> list[tuple[str, dict[str, str]]]:
     """
     found = {}
     for name, module in model.named_modules():
-        whole = getattr(module, "_hf_hook", None)
-        for hook in getattr(whole, "hooks", [whole]):
-            if hasattr(weights := getattr(hook, "weights_map", None), "dataset"):
-                index = getattr(weights.dataset, "index", {})  # type: ignore[union-attr]
+        for hook in offloading_hooks(module):
+            if hasattr(weights := hook.weights_map, "dataset"):
+                index = getattr(weights.dataset, "index", {})
                 own = module.state_dict(prefix="", keep_vars=True)
-                for key in (key for key in own if weights.prefix + key in index):  # type: ignore[union-attr]
-                    found[f"{name}.{key}".lstrip(".")] = index[weights.prefix + key]  # type: ignore[union-attr]
+                for key in (key for key in own if weights.prefix + key in index):
+                    found[f"{name}.{key}".lstrip(".")] = index[weights.prefix + key]
     return [(name, entry) for name, entry in found.items() if entry.get("safetensors_file")]

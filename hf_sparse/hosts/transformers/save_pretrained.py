@@ -22,7 +22,7 @@ from hf_sparse.hosts.transformers.nested_models import compressed_parts
 from hf_sparse.hosts.transformers.save import conversions_to_undo, names_in_files
 from hf_sparse.hosts.transformers.save_compiled import uncompiled
 from hf_sparse.hosts.transformers.ties import tie_payloads
-from hf_sparse.nn.module import CompressedModule
+from hf_sparse.nn.slots import compressed_slots
 from hf_sparse.patches import wrap_method
 
 _MARK = "_hf_sparse_was_compressed"
@@ -67,12 +67,8 @@ def _save_pretrained(
 def _is_ours(model: PreTrainedModel) -> bool:
     is_claimed = saved_settings(model.config) or any(compressed_parts(model.config))
     return bool(
-        _MARK in vars(model) or is_claimed or _our_quantizer(model) or _is_compressed(model)
+        _MARK in vars(model) or is_claimed or _our_quantizer(model) or compressed_slots(model)
     )
-
-
-def _is_compressed(model: PreTrainedModel) -> bool:
-    return any(isinstance(module, CompressedModule) for module in model.modules())
 
 
 def _our_quantizer(model: object) -> Any:
@@ -116,7 +112,7 @@ def _save_and_push(
 @contextlib.contextmanager
 def _with_quantizer(model: PreTrainedModel) -> Iterator[None]:
     """Lends one to a dense model with compressed parts, so that it is saved as any other is."""
-    if _our_quantizer(model) or not _is_compressed(model):
+    if _our_quantizer(model) or not compressed_slots(model):
         yield
         return
     if getattr(model, "hf_quantizer", None) is not None:

@@ -14,7 +14,7 @@ from hf_sparse.model.state import dense_view
 from hf_sparse.model.ties import payload_identity
 from hf_sparse.model.training import stop_watching
 from hf_sparse.nn.module import payload_name
-from hf_sparse.nn.slots import Slot, compressed_slots, own_slots
+from hf_sparse.nn.slots import Slot, compressed_slots, weight_slots
 
 
 def submodels(model: nn.Module) -> list[PreTrainedModel]:
@@ -54,7 +54,9 @@ def tie_payloads(model: PreTrainedModel) -> None:
     """Has Transformers tie the payloads wherever it would have tied a compressed weight."""
     untie_payloads(model)  # A weight may have had other parts before.
     for part in submodels(model):
-        slots = [item for item in _slots_by_every_name(part).items() if item[1].is_compressed]
+        # `set_input_embeddings` may put one module in the places of several that were tied.
+        every = weight_slots(part, remove_duplicate=False).items()
+        slots = [(name, slot) for name, slot in every if slot.is_compressed]
         names = {n: [payload_name(n, p) for p in s.stored.payloads] for n, s in slots}
         if names.keys() & (own := _expanded_ties(part) if names else {}).keys():
             internals.set_own_ties(part, _renamed(own, names))
@@ -66,7 +68,7 @@ def untie_payloads(model: nn.Module) -> None:
     for part in submodels(model):
         own, every = internals.own_ties(part), part.all_tied_weights_keys
         if named := possible_payloads({*own, *own.values(), *every, *every.values()}):
-            slots = _slots_by_every_name(part)
+            slots = weight_slots(part, remove_duplicate=False)
             names = {key: [owner] for key, owner, _ in named if owner in slots}
             if names.keys() & own.keys():
                 internals.set_own_ties(part, _renamed(own, names))
@@ -80,12 +82,6 @@ def renew_ties(model: PreTrainedModel) -> None:
         for names in _expanded_ties(part).items():
             _hold_alike(*(_slot_named(part, name) for name in names))
     tie_payloads(model)
-
-
-def _slots_by_every_name(model: nn.Module) -> dict[str, Slot]:
-    """`set_input_embeddings` may put one module in the places of several that were tied."""
-    modules = model.named_modules(remove_duplicate=False)
-    return {f"{name}.{slot.attribute}": slot for name, own in modules for slot in own_slots(own)}
 
 
 def _slot_named(model: nn.Module, name: str) -> Slot:

@@ -18,7 +18,7 @@ from hf_sparse.checkpoint.tensors import Lazy, Tensors
 from hf_sparse.errors import CheckpointError
 from hf_sparse.hosts.transformers.key_mapping import ExactRenaming
 from hf_sparse.hosts.transformers.offloaded_changes import (
-    is_offloaded,
+    has_offloaded_part,
     keep_offloaded_changes,
     without_a_value,
 )
@@ -85,7 +85,7 @@ def load_whole_adapter(
 
 def _refuse_offloaded_dora(model: PreTrainedModel, name: str) -> None:
     for path, layer in model.named_modules():
-        if name in getattr(layer, "lora_magnitude_vector", ()) and is_offloaded(layer):
+        if name in getattr(layer, "lora_magnitude_vector", ()) and has_offloaded_part(layer):
             raise CheckpointError(
                 f"DoRA reads the weight of {path} when that layer is not running, so it cannot be "
                 "offloaded. Keep it on a device, or merge the adapter into its model first."

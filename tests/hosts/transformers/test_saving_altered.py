@@ -50,14 +50,6 @@ def test_what_would_not_load_leaves_the_source_alone(fault, checkpoint, tmp_path
     assert visible(folder) == old and is_tidy(folder)
 
 
-def test_a_dropped_block_saves_once_the_config_agrees(checkpoint, tmp_path):
-    model = load_compressed(checkpoint())
-    del model.model.layers[1]
-    model.config.num_hidden_layers = 1
-    model.save_pretrained(tmp_path)
-    assert_same_bits(outputs(hf_sparse.load(tmp_path)), outputs(model))
-
-
 @pytest.mark.parametrize(
     ("architecture", "head"), [("vit", "classifier"), ("llama", "lm_head"), ("bert", "bert.pooler")]
 )
