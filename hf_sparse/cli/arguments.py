@@ -71,6 +71,14 @@ def _add_hub_arguments(command: argparse.ArgumentParser) -> None:
     add("--private", action="store_true", help="create REPO as a private repository")
 
 
+def _add_matmul_argument(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "--matmul", choices=("exact", "fused"),
+        help="fused is faster, but sums in another order than dense; default: HF_SPARSE_MATMUL, "
+        "else exact",
+    )  # fmt: skip
+
+
 def _add_prune_arguments(prune: argparse.ArgumentParser) -> None:
     add = prune.add_argument
     add("--method", type=_checked(values.method), help=_METHOD_HELP)
@@ -93,6 +101,7 @@ def _add_eval_arguments(evaluate: argparse.ArgumentParser) -> None:
     add("--length", type=_positive, metavar="N", help=_LENGTH_HELP)
     add("--dtype", type=_dtype, default="float32", help="to compute in; default: %(default)s")
     add("--device", help=_DEVICE_HELP)
+    _add_matmul_argument(evaluate)
 
 
 def _add_bench_arguments(bench: argparse.ArgumentParser) -> None:
@@ -169,6 +178,7 @@ def _add_serve_command(commands: Any) -> None:
     )
     serve.set_defaults(module="serve", function="serve")
     serve.add_argument("--revision", help=_REVISION_HELP)
+    _add_matmul_argument(serve)
     serve.add_argument("--traceback", action="store_true", help="show an error in full")
 
 
@@ -237,10 +247,7 @@ def parser() -> argparse.ArgumentParser:
     generate.add_argument("prompt", metavar="PROMPT")
     generate.add_argument("--max-new-tokens", type=_positive, default=64, help="default: 64")
     generate.add_argument("--device", help=_DEVICE_HELP)
-    generate.add_argument(
-        "--matmul", choices=("exact", "fused"), default="exact",
-        help="fused is faster, but sums in another order than dense; default: %(default)s",
-    )  # fmt: skip
+    _add_matmul_argument(generate)
     generate.add_argument("--raw", action="store_true", help="do not apply the chat template")
 
     _add_bench_arguments(add("bench", "time each format beside dense, on this device"))
