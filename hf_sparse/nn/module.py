@@ -1,6 +1,5 @@
 """The base class of all modules with compressed weights."""
 
-import copy
 import functools
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
@@ -10,20 +9,17 @@ import torch
 from torch import nn
 
 from hf_sparse.backend import check_placement
-from hf_sparse.errors import CheckpointError, warn
-from hf_sparse.formats import PARTS, CompressedTensor, Stored
+from hf_sparse.errors import warn
+from hf_sparse.formats import CompressedTensor, Stored
 from hf_sparse.nn.binding import Binding
 from hf_sparse.nn.functional import DECODE
-from hf_sparse.nn.marker import MARKER, make_marker, settle_marker
-from hf_sparse.nn.state import checked_payloads
+from hf_sparse.nn.loading import load_module
+from hf_sparse.nn.marker import MARKER, make_marker
+from hf_sparse.nn.state import payload_name as payload_name
 from hf_sparse.nn.traced import TracedWeight
 from hf_sparse.nn.weight import LazyWeight
 from hf_sparse.nn.writing import Reference, Tie, assign, hand_over, tie_of, to_dense, track
 from hf_sparse.torch_internals import is_any_autocast_enabled
-
-
-def payload_name(weight_name: str, part: str) -> str:
-    return f"{weight_name}_{part}"
 
 
 def local_tensor(tensor: Any) -> torch.Tensor:
@@ -184,56 +180,7 @@ class CompressedModule(nn.Module):
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, metadata: Any, *rest: Any
     ) -> None:
-        """Loads each weight whole or not at all, since a mix of payloads decodes to neither."""
-        # All are checked before any is changed. torch hands each module its own copy of the dict.
-        assigns = metadata.get("assign_to_params_buffers", False)
-        found = {name: self._payloads_in(state_dict, prefix, name, assigns) for name in self._held}
-        for name, payloads in found.items():
-            if payloads:
-                self._make_room(name, payloads, assigns)
-                for key in self._keys_in(state_dict, prefix, name).values():
-                    del state_dict[key]
-                state_dict |= {prefix + payload_name(name, p): t for p, t in payloads.items()}
-        self._bindings = {}
-        # torch gets a copy of the marker, since it would freeze one that it assigns.
-        marker = self._parameters[MARKER]
-        state_dict[prefix + MARKER] = copy.deepcopy(marker)
-        super()._load_from_state_dict(state_dict, prefix, metadata, *rest)
-        self._parameters[MARKER] = marker
-        settle_marker(self)
-
-    def _keys_in(self, state_dict: dict[str, Any], prefix: str, name: str) -> dict[str, str]:
-        """Returns the state dict's key for each part of this weight, in whichever layout."""
-        others = {*self._parameters, *self._buffers} - {*dict(self._payload_names[name]).values()}
-        keys = ((part, payload_name(name, part)) for part in PARTS)
-        return {
-            p: prefix + key for p, key in keys if prefix + key in state_dict and key not in others
-        }
-
-    def _payloads_in(
-        self, state_dict: dict[str, Any], prefix: str, name: str, assigns: bool
-    ) -> dict[str, Any]:
-        """Returns the state dict's payloads for this weight, if any, in the current layout."""
-        if getattr(state_dict.get(prefix + name), "ndim", 0) > 1:
-            raise RuntimeError(
-                f"The state dict has {prefix}{name} dense, but here it is compressed. Call "
-                "model.dequantize() first."
-            )
-        given = {p: state_dict[key] for p, key in self._keys_in(state_dict, prefix, name).items()}
-        try:
-            return given and checked_payloads(self.stored(name), given, assigns)
-        except CheckpointError as error:
-            raise RuntimeError(
-                f"Cannot load {prefix}{name}: {error}. Load a state dict of the same formats."
-            ) from None
-
-    def _make_room(self, name: str, given: dict[str, torch.Tensor], assigns: bool) -> None:
-        for part, payload in self.stored(name).payloads.items():
-            if assigns:  # A tied module that the state dict leaves out must keep the old one whole.
-                room = nn.Parameter(torch.empty_like(given[part], device="meta"), False)
-                self._parameters[payload_name(name, part)] = room
-            elif payload.shape != given[part].shape:  # Its size depends on the values.
-                payload.data = payload.new_empty(given[part].shape)
+        load_module(self, super()._load_from_state_dict, state_dict, prefix, metadata, *rest)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if any(not held.is_current for held in state["_held"].values()):

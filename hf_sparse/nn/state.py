@@ -18,6 +18,10 @@ _CONVERTED = "_hf_sparse_converted"
 Payloads = Mapping[str, torch.Tensor]
 
 
+def payload_name(weight_name: str, part: str) -> str:
+    return f"{weight_name}_{part}"
+
+
 def checked_payloads(
     replaced: CompressedTensor, given: Payloads, assigns: bool
 ) -> dict[str, torch.Tensor]:
