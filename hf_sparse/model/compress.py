@@ -39,6 +39,7 @@ def compress_model(model: Model, config: Settings | None = None) -> Model:
         raise TypeError(f"compress_model takes an nn.Module, not a {type(model).__name__}.")
     if not isinstance(settings := Settings() if config is None else config, Settings):
         raise TypeError(f"config must be a SparseConfig, not a {type(config).__name__}.")
+    settings = settings.with_matmul()
     parts = list(hosted_parts(model))
     for _, part, host in parts:
         host.prepare(part)

@@ -22,8 +22,8 @@ from hf_sparse.errors import CheckpointError
 from hf_sparse.formats import Stored
 from hf_sparse.model.dense_reasons import note_dense, why_dense
 from hf_sparse.model.filling import Arrival, fill
+from hf_sparse.model.settings import choose_matmul
 from hf_sparse.model.state import dense_state
-from hf_sparse.nn.functional import EXACT, check_matmul
 from hf_sparse.nn.slots import weight_slots
 
 
@@ -74,7 +74,7 @@ def load_model(
     strict: bool = True,
     device: torch.device | str | int = "cpu",
     *,
-    matmul: str = EXACT,
+    matmul: str | None = None,
 ) -> tuple[list[str], list[str]]:
     """Fills a dense, compressed or meta module from a file. What is compressed there stays so.
 
@@ -98,7 +98,7 @@ def load_model(
         )
     if any(arrival.compressed for arrival in arrivals.values()):
         check_placement(torch.device(device))
-    fill(model, state, arrivals, torch.device(device), check_matmul(matmul))
+    fill(model, state, arrivals, torch.device(device), choose_matmul(matmul))
     for name, slot in weight_slots(model).items():
         if name in arrivals and not slot.is_compressed and name in reasons:
             note_dense(slot, reasons[name])

@@ -1,6 +1,7 @@
 """What to compress, and how. Each host's `SparseConfig` is these settings in that host's class."""
 
 import copy
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -8,15 +9,29 @@ from hf_sparse.checkpoint.manifest import OF_A_MODEL, Manifest, manifest_from_js
 from hf_sparse.errors import CheckpointError
 from hf_sparse.formats import AUTO, check_format_name
 from hf_sparse.matching import check_pattern
-from hf_sparse.nn.functional import EXACT, check_matmul
+from hf_sparse.nn.functional import EXACT, FUSED, check_matmul
 from hf_sparse.patterns import parse_sparsity
 
 QUANT_METHOD = "hf_sparse"
 CONFIG_KEY = "quantization_config"
+MATMUL_VARIABLE = "HF_SPARSE_MATMUL"
 
 _SAVED = ("quant_method", "format", "targets", "ignore", "overrides", "embeddings", "prune")
+# These say what a checkpoint holds and where it came from. They ask for nothing.
+_RECORDS = ("manifest", "variants", "left_out", "base_model")
 
 AnySettings = TypeVar("AnySettings", bound="Settings")
+
+
+def choose_matmul(asked: str | None) -> str:
+    """Returns the matmul that a load asked for, or else the environment's, or else "exact"."""
+    if asked is not None:
+        return check_matmul(asked)
+    if (default := os.environ.get(MATMUL_VARIABLE) or EXACT) not in (EXACT, FUSED):
+        raise ValueError(
+            f"{MATMUL_VARIABLE} is {default!r}. Set it to {EXACT} or {FUSED}, or unset it."
+        )
+    return default
 
 
 class Settings:
@@ -37,7 +52,7 @@ class Settings:
         overrides: Mapping[str, str] | None = None,
         embeddings: bool = False,
         prune: float | str | None = None,
-        matmul: str = EXACT,
+        matmul: str | None = None,
     ) -> None:
         if not isinstance(embeddings, bool):
             raise TypeError(f"embeddings must be True or False, but is {embeddings!r}.")
@@ -51,10 +66,30 @@ class Settings:
         _check_patterns("overrides", self.overrides)
         self.embeddings = embeddings
         self.prune = None if prune is None else parse_sparsity(prune).setting
-        self.matmul = check_matmul(matmul)
+        self.matmul = matmul
         # These two are set once there are weights to describe. The model card names the base.
         self.manifest: Manifest | None = None
         self.base_model: str | None = None
+
+    @property
+    def matmul(self) -> str:
+        return choose_matmul(self.asked_matmul)
+
+    @matmul.setter
+    def matmul(self, asked: str | None) -> None:
+        # Pickles have it under this name.
+        vars(self)["matmul"] = None if asked is None else check_matmul(asked)
+
+    @property
+    def asked_matmul(self) -> str | None:
+        """Returns the matmul that was given, or None if the environment is left to choose."""
+        return vars(self)["matmul"]  # type: ignore[no-any-return]
+
+    def with_matmul(self: AnySettings, asked: str | None = None) -> AnySettings:
+        """Returns a copy whose matmul no longer follows the environment. `asked` beats its own."""
+        settled = copy.copy(self)
+        settled.matmul = self.matmul if asked is None else asked
+        return settled
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Settings) and self._identity() == other._identity()
@@ -93,8 +128,7 @@ class Settings:
         """Undoes `to_dict`."""
         # A file cannot switch its own checksums off: only the caller of `load` can.
         # DeepSeek V4's config copies its `expert_dtype` into any quantizer's settings.
-        ignored = ["quant_method", "manifest", "variants", "left_out", "base_model"]
-        ignored += ["verify", "expert_dtype"]
+        ignored = ["quant_method", *_RECORDS, "verify", "expert_dtype"]
         # The manifest comes first, so that a newer checkpoint is called that, whatever it sets.
         manifest = manifest_from_json(saved["manifest"]) if "manifest" in saved else None
         arguments = {key: value for key, value in saved.items() if key not in ignored}
@@ -126,6 +160,22 @@ def ours_among(quantization: object) -> dict[str, Any] | None:
     if isinstance(quantization, dict) and quantization.get("quant_method") == QUANT_METHOD:
         return quantization
     return None
+
+
+def why_unheeded(asked: Mapping[str, Any], saved: Mapping[str, Any]) -> str | None:
+    """Returns why some of `asked` cannot apply to a checkpoint with the `saved` settings, if so."""
+    defaults = Settings().to_dict()
+    unheeded = [
+        f"{key}={value!r}"
+        for key, value in asked.items()
+        if key not in ("matmul", *_RECORDS) and value not in (defaults.get(key), saved.get(key))
+    ]
+    if not unheeded:
+        return None
+    return (
+        f"This checkpoint is already compressed, so {', '.join(unheeded)} cannot apply. Start from "
+        "the dense model, which `hf-sparse decompress` gives back."
+    )
 
 
 def _check_patterns(argument: str, patterns: str | Iterable[str]) -> list[str]:

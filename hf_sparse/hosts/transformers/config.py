@@ -25,7 +25,7 @@ class SparseConfig(Settings, QuantizationConfigMixin):
         overrides: Pattern to format, for single layers. The first match wins.
         embeddings: Also compress the embeddings and the output head.
         prune: A pattern, such as 0.5 or "2:4": prune each target by magnitude. This is lossy.
-        matmul: "exact" or "fused". Never saved.
+        matmul: "exact" or "fused". By default HF_SPARSE_MATMUL, or else "exact". Never saved.
     """
 
     @classmethod
