@@ -20,6 +20,16 @@ if TYPE_CHECKING:
     from hf_sparse.kernels.on_cpu.decoders import RowDecoder
     from hf_sparse.kernels.on_gpu.readers import TileReader
 
+FLOAT_DTYPES = (
+    torch.bfloat16,
+    torch.float16,
+    torch.float32,
+    torch.float8_e4m3fn,
+    torch.float8_e5m2,
+    torch.float8_e4m3fnuz,
+    torch.float8_e5m2fnuz,
+)
+
 
 class Format(Layout):
     """Its first payload, `data`, holds several sections, as kernels/plans.py draws them.
@@ -33,6 +43,7 @@ class Format(Layout):
 
     parts: tuple[str, ...] = ("data",)
     fused_dtypes: tuple[torch.dtype, ...]
+    narrows = False  # Whether it stores a narrower dtype where all the values fit one.
     typical_sparsity: float | str | None = None  # What benchmarks prune to.
     spare_bits: float = 0  # What a value of trained weights may take above `least_nbytes`.
 
@@ -41,7 +52,10 @@ class Format(Layout):
 
     @abstractmethod
     def least_nbytes(self, matrix: Spec, nonzeros: int) -> int:
-        """A lower bound on the size, so that "auto" can skip a format that cannot win."""
+        """A lower bound on the size, so that "auto" can skip a format that cannot win.
+
+        `matrix` has the dtype that is stored.
+        """
 
     def ample_nbytes(self, matrix: Spec, nonzeros: int) -> int:
         """More than trained weights take, for planning memory before they are read."""
@@ -65,6 +79,10 @@ class Format(Layout):
     @abstractmethod
     def section_specs(self, matrix: Spec, others: Shapes) -> dict[str, Spec]:
         """The sections of `data`, in order. `others` are the shapes of the other payloads."""
+
+    def other_sections(self, matrix: Spec, others: Shapes) -> dict[str, Section]:
+        """The sections of the payloads after `data`, which have these shapes. Most have none."""
+        return {}
 
     def find_section_fault(self, plan: Plan, sections: Sections) -> str | None:
         """Why a kernel must not run on these CPU sections, if there is a reason."""
@@ -210,24 +228,13 @@ class Format(Layout):
 def _plan(format: Format, matrix: Spec, shapes: Shapes) -> Plan:
     shapes = tuple(map(tuple, shapes))
     sections = plans.lay_out(format.section_specs(matrix, shapes[1:]), math.prod(shapes[0]))
-    for number, part in enumerate(format.parts[1:], 1):
-        sections[part] = Section(number, 0, Spec(torch.int32, shapes[number]))
-    return Plan(matrix, shapes, sections)
+    return Plan(matrix, shapes, sections | format.other_sections(matrix, shapes[1:]))
 
 
 class SparseFormat(Format):
     """Keeps the nonzeros' bits, whatever they mean, in the section `values`."""
 
-    dtypes = (
-        torch.bfloat16,
-        torch.float16,
-        torch.float32,
-        torch.float8_e4m3fn,
-        torch.float8_e5m2,
-        torch.float8_e4m3fnuz,
-        torch.float8_e5m2fnuz,
-        torch.int8,
-    )
+    dtypes = (*FLOAT_DTYPES, torch.int8)
     fused_dtypes = (torch.bfloat16, torch.float16)
     keeps_negative_zero = False
 
@@ -250,13 +257,14 @@ class SparseFormat(Format):
 
 
 class ExponentFormat(Format):
-    """Codes a bf16's exponent, with the raw bits and the escapes of kernels/exponents.py."""
+    """Codes the exponent, with the raw bits and the escapes of kernels/exponents.py."""
 
-    dtypes = fused_dtypes = (torch.bfloat16,)
     keeps_negative_zero = True
 
     def is_worth_trying(self, matrix: Spec, nonzeros: int) -> bool:
-        return exponents.raw_spec(*matrix.shape).nbytes < matrix.nbytes  # Rows are padded.
+        rows, cols = matrix.shape
+        padded = Spec(matrix.dtype, (rows, round_up(cols, exponents.GROUP)))
+        return self.least_nbytes(padded, nonzeros) < matrix.nbytes
 
     def find_section_fault(self, plan: Plan, sections: Sections) -> str | None:
         weights = math.prod(plan.matrix.shape)

@@ -12,6 +12,7 @@ from hf_sparse.formats.growth import Growth
 from hf_sparse.formats.ops import decode, decode_after, select
 from hf_sparse.formats.scaling import SCALES, Quantized, Scaling, pack_grids
 from hf_sparse.formats.table import AUTO, CURRENT, DENSE, FORMATS, LAYOUTS, PLAIN, check_format_name
+from hf_sparse.kernels.narrowing import likely_dtypes
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -122,7 +123,7 @@ def try_compress(tensor: torch.Tensor, format: str, fused: bool = False) -> Comp
     """As `compress`, but None in place of a dense copy.
 
     With `fused`, "auto" considers only formats with a fused kernel on every device, so that it
-    gives the same bytes on each.
+    gives the same bytes on each. A dtype that has no fused kernel may still take any format.
     """
     check_format_name(format)
     if not isinstance(tensor, torch.Tensor):
@@ -166,14 +167,17 @@ def _least_sizes(matrix: torch.Tensor, fused: bool) -> list[tuple[int, str]]:
     if not matrix.numel() or not any(matrix.dtype in format.dtypes for format in FORMATS.values()):
         return []
     spec, nonzeros, sizes = Spec(matrix.dtype, tuple(matrix.shape)), count_nonzero(matrix), []
+    narrowest = Spec(likely_dtypes(matrix)[0], spec.shape)
     for name, format in FORMATS.items():
         try:
             format.check_layout(spec)
         except FormatError:
             continue
-        is_allowed = not fused or format.has_gpu_product(spec.shape[1])
+        needs_product = fused and spec.dtype in format.fused_dtypes
+        is_allowed = not needs_product or format.has_gpu_product(spec.shape[1])
         if is_allowed and format.is_worth_trying(spec, nonzeros):
-            sizes.append((format.least_nbytes(spec, nonzeros), name))
+            stored = narrowest if format.narrows else spec
+            sizes.append((format.least_nbytes(stored, nonzeros), name))
     return sizes
 
 

@@ -14,6 +14,7 @@ from torch.nn.functional import pad
 from hf_sparse.backend import load_kernels
 from hf_sparse.bits.views import Spec, as_bits, is_nonzero
 from hf_sparse.formats.base import Format
+from hf_sparse.formats.huffman.layout import BFLOAT16_WIDTHS
 from hf_sparse.kernels.plans import Sections
 from hf_sparse.kernels.reference import pack_fields
 from hf_sparse.kernels.segments import build_index, count_ones_by_segment
@@ -31,7 +32,7 @@ def _sections(format: Any, matrix: torch.Tensor) -> Sections:
         values = places.pop("values").view(-1)
         kept = pad(values, (0, -len(values) % layout.WIDTH)).view(matrix.dtype)
         coder = load_kernels(format.coder.package, "reference")
-        return places | coder.encode(kept.view(-1, layout.WIDTH), layout.RAW_WIDTHS)
+        return places | coder.encode(kept.view(-1, layout.WIDTH), BFLOAT16_WIDTHS)
     if format.name == "bitmask":
         flags = is_nonzero(matrix)
         mask = pack_fields(pad(flags, (0, -flags.shape[1] % 8)), 1).view(len(flags), -1)

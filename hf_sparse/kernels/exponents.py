@@ -18,7 +18,7 @@ zeros in their places add nothing.
                                         bits, ascending, and then END
 
 Rows are padded to a multiple of 16 weights, whose raw bits are zeros. An escape's position leaves
-the padding out.
+the padding out. kernels/planes.py brings the other float types into this form.
 """
 
 import functools
@@ -33,7 +33,11 @@ CHUNK = 16384
 END = (1 << 63) - 1
 ESCAPE_BITS = 64
 
-SWAPPED_BITS = {8: 0x80, 7: 0xC0}  # By the number of raw bits.
+FLOAT32_BITS, FLOAT16_BITS, FLOAT8_BITS = 24, 11, 4  # The raw bits of each.
+
+# These two go by the number of raw bits. The second has the symbol's bits, where it has not all.
+SWAPPED_BITS = {8: 0x80, 7: 0xC0, FLOAT32_BITS: 0x80, FLOAT16_BITS: 0, FLOAT8_BITS: 0}
+_SYMBOL_BITS = {FLOAT16_BITS: 0x7C, FLOAT8_BITS: 0x78}
 
 # A weight's class is its bits 14 to 6: the exponent and m6. That decides its symbol.
 CLASSES = 512
@@ -41,7 +45,7 @@ _CLASS_BITS = np.arange(CLASSES) << 6
 
 
 def raw_spec(rows: int, cols: int, raw_bits: int = 8) -> Spec:
-    return Spec(torch.int32, (rows, round_up(cols, GROUP) * raw_bits // 32))
+    return Spec(torch.int32, (rows, ceil_div(round_up(cols, GROUP) * raw_bits, 32)))
 
 
 def escape_starts_spec(rows: int, cols: int) -> Spec:
@@ -53,7 +57,7 @@ def symbol_of_class(raw_bits: int) -> np.ndarray:
     """A class that so few raw bits cannot hold gets 256."""
     swapped = SWAPPED_BITS[raw_bits]
     symbols = _CLASS_BITS >> 8 & ~swapped | _CLASS_BITS & swapped
-    return np.where(_CLASS_BITS >> 8 & swapped, 256, symbols)
+    return np.where(_CLASS_BITS >> 8 & swapped, 256, symbols & _SYMBOL_BITS.get(raw_bits, 0xFF))
 
 
 def count_symbols(classes: np.ndarray, raw_bits: int) -> np.ndarray:

@@ -4,10 +4,12 @@
 
 Each section starts on a multiple of 16 bytes, and `data` is a multiple of 64 bytes long. Only the
 last section may be open, which means that its size depends on the weights. So a kernel finds
-every section from shapes alone, without reading the device. A second payload is one whole section.
+every section from shapes alone, without reading the device. A second payload has sections too,
+with no gaps between them.
 """
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -66,6 +68,12 @@ def lay_out(specs: Mapping[str, Spec], words: int = 0) -> dict[str, Section]:
         sections[name] = Section(0, offset, spec)
         offset = round_up(offset + spec.nbytes, _SECTION_ALIGNMENT)
     return sections
+
+
+def lay_end_to_end(specs: Mapping[str, Spec], payload: int) -> dict[str, Section]:
+    offsets = itertools.accumulate((spec.nbytes for spec in specs.values()), initial=0)
+    placed = zip(specs.items(), offsets, strict=False)
+    return {name: Section(payload, offset, spec) for (name, spec), offset in placed}
 
 
 def least_words(specs: Mapping[str, Spec]) -> int:

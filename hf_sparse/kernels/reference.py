@@ -53,10 +53,11 @@ def take_apart(
     escapes = torch.cat([positions << 16 | bits.flatten()[positions], bits.new_tensor([END])])
     chunks = torch.arange(ceil_div(matrix.numel(), CHUNK) + 1, device=matrix.device)
     symbols, raw = _swap(bits * kept >> 8, bits * kept & 0xFF, raw_bits)
-    raw = raw & (1 << raw_bits - 1) - 1 | raw >> 7 << raw_bits - 1
+    width = 7 if raw_bits == 7 else 8  # kernels/planes.py does the rest for the other types.
+    raw = raw & (1 << width - 1) - 1 | raw >> 7 << width - 1
     symbols, raw = symbols.to(torch.uint8), raw.to(torch.uint8)
     return pad(symbols, (0, extra), value=padding), {
-        "raw": pack_fields(pad(raw, (0, extra)), raw_bits).view(torch.int32).view(len(matrix), -1),
+        "raw": pack_fields(pad(raw, (0, extra)), width).view(torch.int32).view(len(matrix), -1),
         "escape_starts": torch.searchsorted(positions, chunks * CHUNK),
         "tail": escapes,
     }
@@ -65,10 +66,11 @@ def take_apart(
 def put_together(
     symbols: torch.Tensor, sections: Sections, raw_bits: int, out: torch.Tensor
 ) -> None:
-    """`symbols` are those of the padded rows."""
+    """`symbols` are those of the padded rows, and `out` has 16 bits for each weight."""
     rows, cols = out.shape
-    raw = unpack_fields(sections["raw"], raw_bits).view(rows, -1)[:, :cols].int()
-    raw = raw & (1 << raw_bits - 1) - 1 | raw >> raw_bits - 1 << 7
+    raw = unpack_fields(sections["raw"], min(raw_bits, 8)).view(rows, -1)[:, :cols].int()
+    if raw_bits == 7:
+        raw = raw & 0x3F | raw >> 6 << 7
     high, low = _swap(symbols.view(rows, -1)[:, :cols].int(), raw, raw_bits)
     bits = out.view(torch.int16).copy_(high << 8 | low)
     escapes = sections["tail"][: int(sections["escape_starts"][-1])]

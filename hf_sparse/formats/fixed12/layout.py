@@ -33,6 +33,7 @@ def choose_codes(classes: np.ndarray) -> tuple[np.ndarray, np.ndarray, torch.Ten
 class Fixed12(ExponentFormat):
     name = "fixed12"
     version = 2
+    dtypes = fused_dtypes = (torch.bfloat16,)
     spare_bits = 0.125
 
     def least_nbytes(self, matrix: Spec, nonzeros: int) -> int:

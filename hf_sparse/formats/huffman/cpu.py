@@ -13,10 +13,21 @@ from hf_sparse.formats.huffman.counting import count_onward, index_entry
 from hf_sparse.formats.huffman.cpu_encode import encode
 from hf_sparse.formats.huffman.layout import FIRST_ORDER
 from hf_sparse.formats.huffman.sizes import BLOCK
-from hf_sparse.kernels.exponents import GROUP, SWAPPED_BITS
-from hf_sparse.kernels.on_cpu.decoders import COLS, DATA_WIDTH, RowDecoder, Source, section
-from hf_sparse.kernels.on_cpu.intrinsics import count_ones, prefetch, stack_array
+from hf_sparse.kernels.exponents import FLOAT8_BITS, FLOAT16_BITS, FLOAT32_BITS, GROUP, SWAPPED_BITS
+from hf_sparse.kernels.on_cpu.decoders import (
+    COLS,
+    DATA_WIDTH,
+    IS_FLOAT16,
+    RowDecoder,
+    Source,
+    section,
+)
+from hf_sparse.kernels.on_cpu.intrinsics import array_at, count_ones, prefetch, stack_array
 from hf_sparse.kernels.on_cpu.merging import (
+    float8_bits,
+    float16_bits,
+    load_float8_bits,
+    load_float16_bits,
     look_up_nibbles,
     merge_one,
     store_merged,
@@ -31,6 +42,7 @@ from hf_sparse.kernels.on_cpu.vectors import (
     WORDS,
     choose,
     equal,
+    interleave,
     load,
     load_repeated_neighbours,
     load_repeated_words,
@@ -39,13 +51,16 @@ from hf_sparse.kernels.on_cpu.vectors import (
     top_bits,
     view,
 )
+from hf_sparse.kernels.on_cpu.widening import add_low_halves, stored_itemsize, widen
 
 __all__ = ["decode", "encode"]
 
 u64 = np.uint64  # Unsigned indices spare numba its check for negative ones.
 
-_SECTIONS = "first", "table", "tier_offsets", "tier_bases", "tail", "raw", "escape_starts"
-_FIRST, _TABLE, _OFFSETS, _BASES, _TAIL, _RAW, _ESCAPE_STARTS = range(len(_SECTIONS))
+_IN_DATA = "first", "table", "tier_offsets", "tier_bases", "tail", "escape_starts"
+_SECTIONS = *_IN_DATA, "raw", "low", "pairs", "signs"
+_FIRST, _TABLE, _OFFSETS, _BASES, _TAIL, _ESCAPE_STARTS = range(len(_IN_DATA))
+_RAW, _LOW, _PAIRS, _SIGNS = range(len(_IN_DATA), len(_SECTIONS))
 
 _PIECE = 4 * BLOCK  # The longest is one block more.
 _BUFFER = _PIECE + BLOCK + 4 * 64  # Each tier may be decoded from a little before to a vector past.
@@ -138,44 +153,85 @@ def _decode_first_tier(
     first: np.ndarray,
     table: np.ndarray,
     below: np.ndarray,
-    raw: np.ndarray,
-    swapped: int,
+    planes: tuple[np.ndarray, np.ndarray, np.ndarray],
+    raw_bits: int,
     out: np.ndarray,
 ) -> None:
+    """Fills the bytes `out`. Each dtype has a call of its own, so inlining leaves no branch."""
+    (raw, pairs, signs), count = planes, len(out) // stored_itemsize(raw_bits)
     entries, at = view(load_repeated_words(table, 0, 0), BYTES), 0
-    for line in range(len(out) // 64):
-        prefetch(raw, 64 * line + _AHEAD)
+    halves = array_at(out.ctypes.data, len(out), np.uint16)
+    swapped = _SWAPPED_FOR_7 if raw_bits == 7 else _SWAPPED_FOR_8
+    for line in range(count // 64):
+        prefetch(raw, (32 if raw_bits == FLOAT8_BITS else 64) * line + _AHEAD)
         prefetch(first, 16 * line + _AHEAD // 4)
         for part in range(64 // VECTOR_BYTES):
             i = 64 * line + VECTOR_BYTES * part
             symbols, at = _expand(_read_digits(first, i >> 2, _FIRST_PLACES), entries, below, at)
-            store_merged(symbols, load(raw, i, BYTES), swapped, out, i)
-    for i in range(len(out) // 64 * 64, len(out)):
+            if raw_bits == FLOAT8_BITS:
+                store(out, i, symbols | load_float8_bits(raw, i))
+            elif raw_bits == FLOAT16_BITS:
+                high = symbols | load_float16_bits(pairs, signs, i)
+                store(halves, i, interleave(load(raw, i, BYTES), high))
+            else:
+                store_merged(symbols, load(raw, i, BYTES), swapped, halves, i)
+    for i in range(count // 64 * 64, count):
         field = (i & -GROUP) + _FIRST_FIELDS[u64(i % GROUP)]
         digit = first[u64(field >> 2)] >> 2 * (field & 3) & 3
         symbol = below[u64(at)] if digit == ONWARD else table[u64(digit)]
-        out[u64(i)] = merge_one(symbol, raw[u64(i)], swapped)
         at += digit == ONWARD
+        if raw_bits == FLOAT8_BITS:
+            out[u64(i)] = symbol | float8_bits(raw, i)
+        elif raw_bits == FLOAT16_BITS:
+            halves[u64(i)] = (symbol | float16_bits(pairs, signs, i)) << 8 | raw[u64(i)]
+        else:
+            halves[u64(i)] = merge_one(symbol, raw[u64(i)], swapped)
 
 
 @inner_kernel
-def _decode_padded(source: Source, position: int, out: np.ndarray) -> None:
-    """Fills `out` from that digit of the first tier on, which is a multiple of 16."""
-    first, raw = section(source, _FIRST, np.uint8), section(source, _RAW, np.uint8)
+def _raw_bits(source: Source) -> int:
+    """The planes' lengths tell how many raw bits a weight has."""
+    nbytes = 0
+    for plane in (_RAW, _LOW, _PAIRS, _SIGNS):
+        nbytes += len(section(source, plane, np.uint8))
+    return 8 * nbytes // count_weights(source)
+
+
+@inner_kernel
+def _decode_padded(source: Source, position: int, raw_bits: int, out: np.ndarray) -> None:
+    """Fills the bytes `out` from that digit of the first tier on, which is a multiple of 16."""
+    first, table = section(source, _FIRST, np.uint8), section(source, _TABLE, np.uint8)
+    raw = section(source, _RAW, np.uint8)
+    pairs, signs = section(source, _PAIRS, np.uint8), section(source, _SIGNS, np.uint8)
     symbols, widened = stack_array(_BUFFER, np.uint8), stack_array(_BUFFER, np.uint8)
-    start = _seek(source, position)
+    start, shift = _seek(source, position), stored_itemsize(raw_bits) - 1
     while len(out):
+        left = len(out) >> shift
         # A piece ends on a block if it can, where the index saves counting.
-        count = len(out) if len(out) <= _PIECE + BLOCK else _PIECE - position % BLOCK // 64 * 64
+        count = left if left <= _PIECE + BLOCK else _PIECE - position % BLOCK // 64 * 64
         end = _seek(source, position + count + -count % GROUP)
         below = symbols[_decode_lower_tiers(source, start, end, symbols) :]
-        own_raw, swapped = raw[position:], _SWAPPED_FOR_8
-        if len(raw) < 4 * len(first):
-            widen_raw(raw, position, count, widened)
-            own_raw, swapped = widened, _SWAPPED_FOR_7
-        table = section(source, _TABLE, np.uint8)
-        _decode_first_tier(first[position >> 2 :], table, below, own_raw, swapped, out[:count])
-        position, start, out = position + count, end, out[count:]
+        digits, piece = first[position >> 2 :], out[: count << shift]
+        own_pairs, own_signs = pairs[position >> 2 :], signs[position >> 3 :]
+        if raw_bits == FLOAT8_BITS:
+            planes = raw[position >> 1 :], own_pairs, own_signs
+            _decode_first_tier(digits, table, below, planes, FLOAT8_BITS, piece)
+        elif raw_bits == FLOAT16_BITS:
+            planes = raw[position:], own_pairs, own_signs
+            _decode_first_tier(digits, table, below, planes, FLOAT16_BITS, piece)
+        else:
+            own_raw, own_bits = raw[position:], 8
+            if raw_bits == 7:
+                widen_raw(raw, position, count, widened)
+                own_raw, own_bits = widened, 7
+            planes = own_raw, own_pairs, own_signs
+            _decode_first_tier(digits, table, below, planes, own_bits, piece)
+        position, start, out = position + count, end, out[len(piece) :]
+
+
+@inner_kernel
+def _with_padding(position: int, cols: int) -> int:
+    return position + position // cols * (-cols % GROUP) if cols % GROUP else position
 
 
 @inner_kernel
@@ -184,13 +240,22 @@ def decode_flat(source: Source, position: int, cols: int, out: np.ndarray) -> No
 
     If the width is a multiple of 16, `out` may start and end at any multiple of 16 instead.
     """
-    padding = -cols % GROUP
-    run = cols if padding else len(out)
+    raw_bits, run = _raw_bits(source), cols if cols % GROUP else len(out)
+    size, is_float16 = stored_itemsize(raw_bits), source[0][IS_FLOAT16] != 0
+    start = np.int64(out.ctypes.data) + len(out) * (out.itemsize - size)  # See widening.py.
+    stored = array_at(start, len(out) * size, np.uint8)
+    halves = array_at(start, len(stored), np.uint16)
     for at in range(0, len(out), run):
-        skipped = (position + at) // cols * padding if padding else 0
-        _decode_padded(source, position + at + skipped, out[at : at + run])
+        own = stored[at * size : (at + run) * size]
+        _decode_padded(source, _with_padding(position + at, cols), raw_bits, own)
     starts = section(source, _ESCAPE_STARTS, np.int64)
-    write_escapes(section(source, _TAIL, np.int64), starts, position, out)
+    write_escapes(section(source, _TAIL, np.int64), starts, position, halves)
+    if raw_bits == FLOAT32_BITS:
+        for at in range(0, len(out), run):
+            low = section(source, _LOW, np.uint16)[_with_padding(position + at, cols) :]
+            add_low_halves(halves[at:], low, out[at : at + run])
+    elif size < out.itemsize or (is_float16 and raw_bits != FLOAT16_BITS):
+        widen(stored, raw_bits, out, is_float16)
 
 
 @inner_kernel
@@ -206,5 +271,5 @@ def _decode_rows(
     decode_flat(source, first * source[0][COLS], source[0][COLS], out)
 
 
-DECODER = RowDecoder(_decode_rows, _SECTIONS, ("first", "raw"))
+DECODER = RowDecoder(_decode_rows, _SECTIONS, ("first", "raw", "pairs", "signs"))
 decode = DECODER.decode

@@ -10,7 +10,9 @@ from hf_sparse.formats.huffman.code import ONWARD, build_code
 from hf_sparse.formats.huffman.counting import count_onward
 from hf_sparse.formats.huffman.layout import FIRST_ORDER
 from hf_sparse.formats.huffman.sizes import BLOCK
+from hf_sparse.kernels import planes
 from hf_sparse.kernels.exponents import GROUP
+from hf_sparse.kernels.narrowing import narrowed
 from hf_sparse.kernels.on_cpu.intrinsics import count_ones, load_i64, store_i64
 from hf_sparse.kernels.on_cpu.shuffles import shuffle_bytes
 from hf_sparse.kernels.on_cpu.splitting import (
@@ -104,9 +106,12 @@ def _count_last_fields(second: np.ndarray, before: np.ndarray) -> None:
 
 
 def encode(matrix: torch.Tensor, raw_widths: tuple[int, ...] = (8,)) -> Sections:
-    code = build_code(count_classes(matrix), raw_widths)
+    stored = narrowed(matrix)
+    bits = planes.coded_bits(stored)
+    code = build_code(count_classes(bits), planes.raw_widths_of(stored.dtype, raw_widths))
     table = code.table
-    symbols, shared = take_apart(matrix, code.coded, code.raw_bits, table[0])
+    symbols, shared = take_apart(bits, code.coded, code.raw_bits, table[0])
+    shared = planes.with_planes(stored, shared)
     first, onward = _peel(symbols, len(symbols) - SPARE_SYMBOLS, table[:3], _FIRST_ORDER)
     second, deeper = _peel(symbols, onward[-1], table[4:7], _SECOND_ORDER)
     last = symbols[: deeper[-1]]

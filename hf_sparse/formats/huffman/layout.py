@@ -8,7 +8,8 @@ tier stands for the n-th field of the next.
     second      0   3   1
     last            0
 
-The payload `raw` is in kernels/exponents.py. The payload `data` is int64 [n, 4] or [n, 8]: its
+The payload `raw` is in kernels/exponents.py and kernels/planes.py. Its width tells which dtype is
+stored, which may be narrower than the matrix's. The payload `data` is int64 [n, 4] or [n, 8]: its
 width is the number of bits in a field of the last tier. Its sections are:
 
     first          int32 [rows, ceil(cols / 16)]  digit j of sixteen is at bit 4j, and digit 8 + j
@@ -31,15 +32,18 @@ import numpy as np
 import torch
 
 from hf_sparse.bits.views import Spec, ceil_div, round_up
-from hf_sparse.formats.base import ExponentFormat
+from hf_sparse.formats.base import FLOAT_DTYPES, ExponentFormat
 from hf_sparse.formats.huffman.code import LAST_BITS, TABLE_BYTES, Code
 from hf_sparse.formats.huffman.sizes import BLOCK, PER_TILE, SPARE_WORDS
 from hf_sparse.kernels import exponents
 from hf_sparse.kernels.exponents import GROUP
-from hf_sparse.kernels.plans import DATA_WIDTH, OPEN, Plan, Sections, Shapes
+from hf_sparse.kernels.narrowing import raw_widths_for
+from hf_sparse.kernels.planes import plane_sections, raw_widths_of
+from hf_sparse.kernels.plans import DATA_WIDTH, OPEN, Plan, Section, Sections, Shapes
 
 # For each field of a word of `first`, from the lowest on: the weight whose digit it holds.
 FIRST_ORDER = tuple(field // 2 + field % 2 * 8 for field in range(GROUP))
+BFLOAT16_WIDTHS = (8, 7)  # The numbers of raw bits. Only the stacked formats use seven.
 
 
 def last_bits_of(plan: Plan) -> int:
@@ -47,7 +51,25 @@ def last_bits_of(plan: Plan) -> int:
 
 
 def raw_bits_of(plan: Plan) -> int:
-    return 32 * plan.shapes[1][1] // round_up(plan.matrix.shape[1], GROUP)
+    return _raw_bits(plan.matrix, plan.shapes[1])
+
+
+def _raw_bits(matrix: Spec, raw_shape: tuple[int, ...]) -> int:
+    """Returns the number that gives `raw` this shape. It goes by the widths alone."""
+    widths = raw_widths_for(matrix.dtype, BFLOAT16_WIDTHS)
+    found = (n for n in widths if exponents.raw_spec(*matrix.shape, n).shape[1] == raw_shape[1])
+    return next(found)
+
+
+def stored_dtype_of(plan: Plan) -> torch.dtype:
+    return raw_widths_for(plan.matrix.dtype, BFLOAT16_WIDTHS)[raw_bits_of(plan)]
+
+
+def nearest_raw_spec(matrix: Spec, found: Spec, of_bfloat16: tuple[int, ...] = (8,)) -> Spec:
+    """Returns `found` if it is a sound `raw`, and otherwise that of the matrix's own dtype."""
+    widths = raw_widths_for(matrix.dtype, of_bfloat16)
+    possible = [exponents.raw_spec(*matrix.shape, raw_bits) for raw_bits in widths]
+    return found if found in possible else possible[0]
 
 
 def count_blocks(rows: int, cols: int) -> int:
@@ -86,10 +108,13 @@ class Huffman(ExponentFormat):
     name = "huffman"
     version = 2
     parts = ("data", "raw")
+    dtypes = FLOAT_DTYPES
+    fused_dtypes = (torch.bfloat16, torch.float16)
+    narrows = True
     spare_bits = 1.0
 
     def least_nbytes(self, matrix: Spec, nonzeros: int) -> int:
-        return math.prod(matrix.shape) * 10 // 8
+        return math.prod(matrix.shape) * (raw_widths_of(matrix.dtype)[0] + 2) // 8
 
     def section_specs(self, matrix: Spec, others: Shapes) -> dict[str, Spec]:
         rows, cols = matrix.shape
@@ -103,8 +128,12 @@ class Huffman(ExponentFormat):
             "tail": Spec(torch.int64, OPEN),
         }
 
+    def other_sections(self, matrix: Spec, others: Shapes) -> dict[str, Section]:
+        rows, cols = matrix.shape
+        return plane_sections(rows, cols, _raw_bits(matrix, others[0]))
+
     def expected_specs(self, matrix: Spec, stored: Mapping[str, Spec]) -> Sequence[Spec]:
-        return self.data_spec(matrix, (), stored["data"]), exponents.raw_spec(*matrix.shape)
+        return self.data_spec(matrix, (), stored["data"]), nearest_raw_spec(matrix, stored["raw"])
 
     def data_width(self, found: Spec) -> tuple[int, ...]:
         return next(((bits,) for bits in LAST_BITS if found.shape[1:] == (bits,)), LAST_BITS[:1])
@@ -112,5 +141,7 @@ class Huffman(ExponentFormat):
     def find_section_fault(self, plan: Plan, sections: Sections) -> str | None:
         from hf_sparse.formats.huffman import checks  # It imports numba, which is slow to load.
 
+        if raw_bits_of(plan) == exponents.FLOAT8_BITS and sections["escape_starts"][-1]:
+            return "it has escapes, which 8-bit weights never have"
         fault = super().find_section_fault(plan, sections)
         return fault or checks.find_fault(plan, sections, last_bits_of(plan))

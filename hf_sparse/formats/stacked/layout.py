@@ -4,8 +4,8 @@
     values --padded with zeros, as rows of WIDTH--> the kept matrix --coder--> its sections
 
 `data` has the sparse format's sections but `values`, and then the coder's. The shape of `raw`
-tells how many rows are kept, and whether a value has 8 raw bits or 7. Pruning leaves so few
-exponents that a digit of the code has room for one bit of the mantissa as well.
+tells how many rows are kept, and how many raw bits a value has. A bf16 may have 7: pruning
+leaves so few exponents that a digit of the code has room for one bit of the mantissa as well.
 
 The CPU decodes both in one pass. Elsewhere the coder's kernel runs, and then the sparse format's,
 except in the fused product of gpu.py.
@@ -22,7 +22,9 @@ import torch
 from hf_sparse.backend import backend_for, kernels, load_kernels
 from hf_sparse.bits.views import Spec, bits_dtype, ceil_div
 from hf_sparse.formats.base import ExponentFormat, Format, SparseFormat
-from hf_sparse.kernels.exponents import GROUP, raw_spec
+from hf_sparse.formats.huffman.layout import BFLOAT16_WIDTHS, nearest_raw_spec
+from hf_sparse.kernels.exponents import GROUP
+from hf_sparse.kernels.planes import raw_widths_of
 from hf_sparse.kernels.plans import OPEN, PLANS_KEPT, Plan, Section, Sections, Shapes
 from hf_sparse.kernels.runs import Runs
 
@@ -30,7 +32,6 @@ if TYPE_CHECKING:
     from hf_sparse.kernels.on_cpu.decoders import RowDecoder
 
 WIDTH = 256
-RAW_WIDTHS = (8, 7)
 
 _MOST_KEPT_ROWS_IN_A_RUN = 128
 # Places cost a bit a weight. With fewer zeros than this, the coder alone spends less on them.
@@ -47,10 +48,11 @@ class Stacked(Format):
         self.sparse, self.coder = sparse, coder
         self.name = f"{sparse.name}+{coder.name}"
         self.parts, self.dtypes, self.fused_dtypes = coder.parts, coder.dtypes, coder.fused_dtypes
-        self.typical_sparsity = sparse.typical_sparsity
+        self.narrows, self.typical_sparsity = coder.narrows, sparse.typical_sparsity
 
     def least_nbytes(self, matrix: Spec, nonzeros: int) -> int:
-        return (math.prod(matrix.shape) + (min(RAW_WIDTHS) + 2) * nonzeros) // 8
+        raw_bits = min(raw_widths_of(matrix.dtype, BFLOAT16_WIDTHS))
+        return (math.prod(matrix.shape) + (raw_bits + 2) * nonzeros) // 8
 
     def is_worth_trying(self, matrix: Spec, nonzeros: int) -> bool:
         weights = math.prod(matrix.shape)
@@ -72,13 +74,15 @@ class Stacked(Format):
     def section_specs(self, matrix: Spec, others: Shapes) -> dict[str, Spec]:
         places = self.sparse.section_specs(matrix, ())
         del places["values"]
-        return places | self.coder.section_specs(Spec(matrix.dtype, (others[0][0], WIDTH)), others)
+        return places | self.coder.section_specs(_kept(matrix, others[0][0]), others)
+
+    def other_sections(self, matrix: Spec, others: Shapes) -> dict[str, Section]:
+        return self.coder.other_sections(_kept(matrix, others[0][0]), others)
 
     def expected_specs(self, matrix: Spec, stored: Mapping[str, Spec]) -> Sequence[Spec]:
         most = ceil_div(math.prod(matrix.shape), WIDTH) + 1
         kept_rows = min(math.prod(stored["raw"].shape[:1]), most)
-        possible = [raw_spec(kept_rows, WIDTH, raw_bits) for raw_bits in RAW_WIDTHS]
-        raw = stored["raw"] if stored["raw"] in possible else possible[0]
+        raw = nearest_raw_spec(_kept(matrix, kept_rows), stored["raw"], BFLOAT16_WIDTHS)
         return self.data_spec(matrix, (raw.shape,), stored["data"]), raw
 
     def data_width(self, found: Spec) -> tuple[int, ...]:
@@ -95,7 +99,7 @@ class Stacked(Format):
         values = places.pop("values").view(-1)
         kept = torch.nn.functional.pad(values, (0, -len(values) % WIDTH)).view(matrix.dtype)
         coder = kernels(self.coder.package, matrix.device)
-        return places | coder.encode(kept.view(-1, WIDTH), RAW_WIDTHS)
+        return places | coder.encode(kept.view(-1, WIDTH), BFLOAT16_WIDTHS)
 
     def decode_planned(
         self, plan: Plan, payloads: Sequence[torch.Tensor], out: torch.Tensor, runs: Runs | None
@@ -140,6 +144,10 @@ class Stacked(Format):
         return Runs(torch.where(is_needed, numbers, -1), numbers, height, kept_rows)
 
 
+def _kept(matrix: Spec, rows: int) -> Spec:
+    return Spec(matrix.dtype, (rows, WIDTH))
+
+
 def _room_for(coded: Plan, like: torch.Tensor) -> torch.Tensor:
     """For the kept matrix and one row more, since a sparse format may read past its values."""
     return like.new_empty(coded.matrix.shape[0] + 1, WIDTH)
@@ -148,7 +156,7 @@ def _room_for(coded: Plan, like: torch.Tensor) -> torch.Tensor:
 @functools.lru_cache(PLANS_KEPT)
 def kept_plan(plan: Plan) -> Plan:
     """The coder's view of the payloads."""
-    return dataclasses.replace(plan, matrix=Spec(plan.matrix.dtype, (plan.shapes[1][0], WIDTH)))
+    return dataclasses.replace(plan, matrix=_kept(plan.matrix, plan.shapes[1][0]))
 
 
 @functools.lru_cache(PLANS_KEPT)

@@ -27,7 +27,7 @@ from hf_sparse.kernels.plans import PLANS_KEPT, Plan
 from hf_sparse.kernels.runs import Runs
 
 # The entries of a table. Those of each section follow.
-_ADDRESS, ROWS, COLS, DATA_WIDTH, _ITEMSIZE, _HAS_SCRATCH, _SECTIONS = range(7)
+_ADDRESS, ROWS, COLS, DATA_WIDTH, IS_FLOAT16, _ITEMSIZE, _HAS_SCRATCH, _SECTIONS = range(8)
 _PAYLOAD, _OFFSET, _NBYTES, _IS_STREAM, _PER_SECTION = range(5)
 
 _SPARE_SCRATCH = 512  # In weights.
@@ -140,12 +140,12 @@ class RowDecoder:
         self.table = functools.lru_cache(PLANS_KEPT)(self._table)
 
     def _table(self, plan: Plan) -> np.ndarray:
-        address, width = self._address(bits_dtype(plan.matrix.dtype)), plan.shapes[0][-1]
-        entries = [address, *plan.matrix.shape, width, plan.matrix.dtype.itemsize]
-        entries.append(self._has_scratch)
+        dtype, shape = plan.matrix
+        entries = [self._address(bits_dtype(dtype)), *shape, plan.shapes[0][-1]]
+        entries += dtype == torch.float16, dtype.itemsize, self._has_scratch
         for name in self.sections:
             payload, offset, spec = plan.sections[name]
-            entries += payload, offset, spec.nbytes, name in self.streams
+            entries += payload, offset, spec.nbytes, name in self.streams and spec.nbytes > 0
         return np.array(entries, np.int64)
 
     def _address(self, item: torch.dtype) -> int:

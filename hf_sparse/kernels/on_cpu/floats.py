@@ -59,6 +59,31 @@ def _float16_by_bits(builder: Any, halves: Any) -> Any:
 
 
 @intrinsic
+def narrow_to_float16(typing_context: Any, vector: Any) -> Any:
+    """Only for values that float16 holds exactly, and no NaN."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        if FEATURES & {"f16c", "neon"}:
+            halves = builder.fptrunc(args[0], ir.VectorType(ir.HalfType(), 8))
+            return builder.bitcast(halves, U16X8.llvm())
+        return builder.trunc(_exact_float16_by_bits(builder, args[0]), U16X8.llvm())
+
+    return U16X8(F32X8), generate
+
+
+def _exact_float16_by_bits(builder: Any, floats: Any) -> Any:
+    words = _WORDS
+    bits = builder.bitcast(floats, words)
+    size = builder.and_(bits, words(0x7FFFFFFF))
+    is_finite = builder.icmp_signed("<", size, words(255 << 23))
+    rebias = builder.select(is_finite, words(112 << 23), words(224 << 23))
+    normal = builder.lshr(builder.sub(size, rebias), words(13))
+    small = builder.fptosi(builder.fmul(builder.bitcast(size, _FLOATS), _FLOATS(2.0**24)), words)
+    unsigned = builder.select(builder.icmp_signed("<", size, words(113 << 23)), small, normal)
+    return builder.or_(unsigned, builder.and_(builder.lshr(bits, words(16)), words(0x8000)))
+
+
+@intrinsic
 def multiply_add(typing_context: Any, left: Any, right: Any, total: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         name = "llvm.fmuladd.v8f32" if left == F32X8 else "llvm.fmuladd.f32"

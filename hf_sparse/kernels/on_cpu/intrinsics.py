@@ -93,7 +93,7 @@ def call_address(typing_context: Any, address: Any, arguments: Any) -> Any:
 @intrinsic(prefer_literal=True)
 def stack_array(typing_context: Any, count: Any, dtype: Any) -> Any:
     """An uninitialised array of a constant length, which lasts until the kernel returns."""
-    array_type = types.Array(dtype.instance_type, 1, "C")
+    array_type = types.Array(dtype.dtype, 1, "C")
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         item = context.get_data_type(array_type.dtype)

@@ -12,7 +12,7 @@ from hf_sparse.kernels.on_cpu.intrinsics import array_at, prefetch_far
 from hf_sparse.kernels.on_cpu.threads import inner_kernel
 
 LINE = 64  # The bytes in a cache line.
-ROOM = 2 * 4  # Each stream takes an address and a step, and no format has more than four.
+ROOM = 2 * 5  # Each stream takes an address and a step, and no format has more than five.
 
 
 @inner_kernel

@@ -1,7 +1,7 @@
 """Vectors for numba kernels, as LLVM's own, so they compile for any processor.
 
 They take `&`, `|`, `^`, `<<`, `>>`, `+`, `-` and `*`, with a vector of the same kind or an integer
-for every lane. Float vectors take only `+`.
+for every lane. Float vectors take only `+` and `*`, with another vector.
 """
 
 import operator
@@ -131,8 +131,9 @@ def _gathering(piece: Vector, kind: Vector, lanes: Sequence[int]) -> Any:
     return gather
 
 
-# Each 16 bytes of the result come from one place: all sixteen, or one word four times.
+# Each 16 bytes of the result come from one place: all sixteen, or a half or a word repeated.
 load_sixteens = _gathering(U8X16, BYTES, range(16))
+load_repeated_halves = _gathering(Vector(16, 1), HALVES, [0] * 8)
 load_repeated_words = _gathering(Vector(32, 1), WORDS, [0] * 4)
 # The same for words that lie together. It is faster only where a shuffle across lanes is cheap.
 load_repeated_neighbours = (

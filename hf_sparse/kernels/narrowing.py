@@ -1,0 +1,46 @@
+"""Finds the narrowest float type that holds all of a matrix's values, bit for bit.
+
+Many models were trained in a narrower type than the one in which they were saved. `huffman` stores
+that type, and its decoders widen it.
+"""
+
+import torch
+
+from hf_sparse.bits.views import flat_chunks, have_same_bits
+from hf_sparse.kernels.planes import raw_widths_of
+
+# The narrowest comes first. bfloat16 has three bits of mantissa fewer than float16.
+_BY_WIDTH = (torch.float8_e4m3fn, torch.bfloat16, torch.float16, torch.float32)
+_SAMPLED = 1024
+
+
+def narrower_dtypes(dtype: torch.dtype) -> tuple[torch.dtype, ...]:
+    return _BY_WIDTH[: _BY_WIDTH.index(dtype)] if dtype in _BY_WIDTH else ()
+
+
+def raw_widths_for(dtype: torch.dtype, of_bfloat16: tuple[int, ...]) -> dict[int, torch.dtype]:
+    """Returns what a matrix of `dtype` may be stored as, by the raw bits. Its own type is first."""
+    stored = dtype, *narrower_dtypes(dtype)
+    return {raw_bits: own for own in stored for raw_bits in raw_widths_of(own, of_bfloat16)}
+
+
+def likely_dtypes(matrix: torch.Tensor) -> list[torch.dtype]:
+    """Returns the narrower types that hold a sample of the values, and then the matrix's own."""
+    # An odd step reaches every column of a matrix whose width is a power of two.
+    sample = matrix.view(-1)[:: matrix.numel() // _SAMPLED | 1].contiguous()
+    narrower = narrower_dtypes(matrix.dtype)
+    return [*(own for own in narrower if _is_same(sample.to(own), sample)), matrix.dtype]
+
+
+def narrowed(matrix: torch.Tensor) -> torch.Tensor:
+    """Returns the contiguous matrix in the narrowest type that loses nothing."""
+    for dtype in likely_dtypes(matrix)[:-1]:
+        narrow = matrix.to(dtype)
+        if all(map(_is_same, flat_chunks(narrow), flat_chunks(matrix))):
+            return narrow
+    return matrix
+
+
+def _is_same(narrow: torch.Tensor, wide: torch.Tensor) -> bool:
+    """A NaN never is, since devices disagree about its bits after a cast."""
+    return have_same_bits(narrow.to(wide.dtype), wide) and not wide.isnan().any()
