@@ -83,7 +83,7 @@ class Settings:
     @property
     def asked_matmul(self) -> str | None:
         """Returns the matmul that was given, or None if the environment is left to choose."""
-        return vars(self)["matmul"]  # type: ignore[no-any-return]
+        return vars(self)["matmul"]
 
     def with_matmul(self: AnySettings, asked: str | None = None) -> AnySettings:
         """Returns a copy whose matmul no longer follows the environment. `asked` beats its own."""

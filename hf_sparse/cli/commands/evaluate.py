@@ -11,6 +11,7 @@ from hf_sparse.cli.devices import choose_device
 from hf_sparse.cli.places import source_of
 from hf_sparse.convert.loading import load_source, load_tokenizer
 from hf_sparse.convert.source import Source
+from hf_sparse.nn.functional import EXACT
 from hf_sparse.pruning.perplexity import perplexity
 from hf_sparse.text import table
 
@@ -25,12 +26,13 @@ def evaluate(args: Namespace) -> None:
             "perplexities cannot be compared. Give the model that it was made from."
         )
 
-    def measure(source: Source) -> float:
-        model = load_source(source, dtype=getattr(torch, args.dtype), device_map=device)
+    def measure(source: Source, matmul: str | None) -> float:
+        dtype = getattr(torch, args.dtype)
+        model = load_source(source, dtype=dtype, device_map=device, matmul=matmul)
         return perplexity(model, tqdm(windows, desc="Evaluating", unit="window"))
 
-    found = measure(source)
-    baseline = measure(other) if other else None
+    found = measure(source, args.matmul)
+    baseline = measure(other, EXACT) if other else None
     count, length = windows.shape
     if args.json:
         result = {"perplexity": found, "baseline_perplexity": baseline}

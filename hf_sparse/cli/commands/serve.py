@@ -1,6 +1,7 @@
 """`hf-sparse serve`: Transformers' own server, with the plugin registered in each process."""
 
 import contextlib
+import os
 import sys
 from argparse import Namespace
 from collections.abc import Iterator
@@ -12,6 +13,7 @@ from transformers.utils import import_utils
 from hf_sparse.cli.served_adapter import follow_the_parent, serve_over_its_base
 from hf_sparse.convert.source import Source
 from hf_sparse.errors import CheckpointError, warn
+from hf_sparse.model.settings import MATMUL_VARIABLE, choose_matmul
 
 follow_the_parent()
 
@@ -28,13 +30,13 @@ def serve(args: Namespace) -> int:
         message = error.format_message().rstrip(".")
         print(f"hf-sparse: error: {message}. See `transformers serve --help`.", file=sys.stderr)
         return 2
-    options = context.params
+    options, matmul = context.params, choose_matmul(args.matmul)
     if options["force_model"]:
         options["force_model"] += f"@{args.revision}" if args.revision else ""
         _check_model(options["force_model"], options["trust_remote_code"])
     elif args.revision:
         raise ValueError("--revision describes SRC. Name a model.")
-    with context, _as_main_module():
+    with context, _as_main_module(), _by_default(matmul):
         command.invoke(context)
     return 0
 
@@ -61,6 +63,20 @@ def _check_model(model: str, trust_remote_code: bool) -> None:
         serve_over_its_base(source)
     if not checkpoint.is_compressed:
         warn(f"{name} is not compressed, and is served as it is. See `hf-sparse compress`.")
+
+
+@contextlib.contextmanager
+def _by_default(matmul: str) -> Iterator[None]:
+    """The environment reaches every model that the server loads, in whichever process."""
+    earlier = os.environ.get(MATMUL_VARIABLE)
+    os.environ[MATMUL_VARIABLE] = matmul
+    try:
+        yield
+    finally:
+        if earlier is None:
+            del os.environ[MATMUL_VARIABLE]
+        else:
+            os.environ[MATMUL_VARIABLE] = earlier
 
 
 @contextlib.contextmanager

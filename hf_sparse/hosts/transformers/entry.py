@@ -11,11 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
+from transformers.quantizers import AutoHfQuantizer
 
 from hf_sparse.checkpoint.adapter import Adapter
 from hf_sparse.checkpoint.location import CONFIG_NAME, Location
 from hf_sparse.checkpoint.names import NOTICE
-from hf_sparse.errors import CheckpointError
+from hf_sparse.errors import CheckpointError, warn
 from hf_sparse.hosts.transformers import internals, whole_adapter
 from hf_sparse.hosts.transformers.bare_errors import explained
 from hf_sparse.hosts.transformers.config import SparseConfig
@@ -23,7 +24,7 @@ from hf_sparse.hosts.transformers.config_limits import check_counts
 from hf_sparse.hosts.transformers.load import load_checkpoint
 from hf_sparse.hosts.transformers.pretrained import location_of, open_checkpoint
 from hf_sparse.interop.recognition import FOREIGN_KEYS, recognise
-from hf_sparse.model.settings import CONFIG_KEY, ours_among
+from hf_sparse.model.settings import CONFIG_KEY, ours_among, why_unheeded
 from hf_sparse.patches import wrap_class_method, wrap_method
 
 
@@ -39,6 +40,8 @@ def _from_pretrained(
     name, asked = pretrained_model_name_or_path, ours_among(kwargs.get(CONFIG_KEY))
     location = None if name is None else location_of(os.fspath(name), kwargs)
     if location and (config := _with_saved_settings(kwargs.get("config"), location)):
+        if misplaced := getattr(kwargs["config"], CONFIG_KEY, None):
+            kwargs[CONFIG_KEY] = kwargs.get(CONFIG_KEY) or misplaced
         kwargs["config"] = config
 
     def is_ours() -> bool:
@@ -59,8 +62,14 @@ def _from_pretrained(
 
 
 def _with_saved_settings(given: Any, location: Location) -> PreTrainedConfig | None:
-    """A config that lacks the checkpoint's settings, as a tower's does, starts no quantizer."""
-    if not isinstance(given, PreTrainedConfig) or getattr(given, CONFIG_KEY, None) is not None:
+    """Returns a copy of a config that lacks the checkpoint's settings, with those put back.
+
+    A tower's config has none, and in that of a `pipeline` the caller's have taken their place.
+    """
+    if not isinstance(given, PreTrainedConfig):
+        return None
+    own = getattr(given, CONFIG_KEY, None)
+    if own is not None and ((ours := ours_among(own)) is None or "manifest" in ours):
         return None
     # A model that is not ours is not worth a request, so this looks only in the cache.
     offline = {**location.hub, "local_files_only": True, "force_download": False}
@@ -111,6 +120,16 @@ def _load_foreign(cls: type[PreTrainedModel], location: Location, kwargs: dict[s
     return load_checkpoint(checkpoint, adapter=adapter, **kwargs)
 
 
+def _merge_settings(merge: Callable[..., Any], cls: type, /, saved: Any, asked: Any) -> Any:
+    """Transformers would drop the caller's config whole, though its `matmul` can still apply."""
+    if not (ours_among(saved) and ours_among(asked)):
+        return merge(cls, saved, asked)
+    saved, asked = (SparseConfig.from_dict(c) if isinstance(c, dict) else c for c in (saved, asked))
+    if saved.manifest is not None and (reason := why_unheeded(asked.to_dict(), saved.to_dict())):
+        warn(reason)
+    return saved.with_matmul(asked.asked_matmul)
+
+
 def _auto_config(
     read: Callable[..., Any], cls: type, /, pretrained_model_name_or_path: Any, **kwargs: Any
 ) -> Any:
@@ -149,6 +168,7 @@ def _from_dict(
 
 
 wrap_class_method(PreTrainedModel, "from_pretrained", _from_pretrained)
+wrap_class_method(AutoHfQuantizer, "merge_quantization_configs", _merge_settings)
 wrap_class_method(AutoConfig, "from_pretrained", _auto_config)
 wrap_class_method(PreTrainedConfig, "from_dict", _from_dict)
 wrap_method(PreTrainedModel, "load_adapter", whole_adapter.load_adapter_if_ours)

@@ -19,7 +19,8 @@ from hf_sparse.hosts.transformers.options import LoadOptions
 from hf_sparse.hosts.transformers.pretrained import Checkpoint, location_of, open_checkpoint
 from hf_sparse.hosts.transformers.save_pretrained import save_safely
 from hf_sparse.interop.recognition import is_foreign_part
-from hf_sparse.nn.functional import EXACT, FUSED, check_matmul
+from hf_sparse.model.settings import choose_matmul, ours_among, why_unheeded
+from hf_sparse.nn.functional import EXACT, FUSED
 
 _PACKED = ".weight_packed"  # Transformers reads these only if the config has today's key for them.
 
@@ -92,18 +93,24 @@ def load_checkpoint(
     model_class = checkpoint.auto_class or checkpoint.saving_class
     config = _part_for(model_class, checkpoint.config)
     asked, saved = kwargs.pop("quantization_config", None), saved_settings(config)
-    matmul = check_matmul(matmul or getattr(asked, "matmul", EXACT))
+    if isinstance(asked, dict) and ours_among(asked):
+        asked = SparseConfig.from_dict(asked)
+    # The environment says how a compressed model runs, and never has a dense one compressed.
+    must_compress = matmul == FUSED or checkpoint.foreign
+    matmul = matmul or getattr(asked, "asked_matmul", None)
+    matmul = choose_matmul(matmul or (EXACT if dequantize else None))
     if saved:
-        _refuse_new_settings(asked, saved)
+        given = asked.to_dict() if hasattr(asked, "to_dict") else asked or {}
+        if reason := why_unheeded(given, saved):
+            raise ValueError(reason)
         if Path(checkpoint.location.name).is_dir() and not kwargs.get("variant"):
             checkpoint.contents  # noqa: B018 (names a damaged index, which would trip Transformers)
         config, asked = copy.deepcopy(config), None
         config.quantization_config = {**saved, "matmul": matmul}
-    elif asked is None and (matmul == FUSED or checkpoint.foreign) and not dequantize:
+    elif asked is None and must_compress and not dequantize:
         asked = SparseConfig(embeddings=has_compressed_ends(checkpoint), matmul=matmul)
     elif isinstance(asked, SparseConfig):
-        asked = copy.copy(asked)
-        asked.matmul = matmul
+        asked = asked.with_matmul(matmul)
 
     wants_info = kwargs.pop("output_loading_info", False)
     if checkpoint.foreign:  # For any other, `from_pretrained` finds an adapter beside the model.
@@ -145,13 +152,3 @@ def _part_for(model_class: Any, config: PreTrainedConfig) -> PreTrainedConfig:
                 part.quantization_config = saved
             return part
     return config
-
-
-def _refuse_new_settings(asked: Any, saved: dict[str, Any]) -> None:
-    defaults = SparseConfig().to_dict()
-    for key, value in (asked.to_dict() if hasattr(asked, "to_dict") else asked or {}).items():
-        if key != "matmul" and value not in (defaults.get(key), saved.get(key)):
-            raise ValueError(
-                f"This checkpoint is already compressed, so {key}={value!r} cannot apply. "
-                "Start from the dense model, which `hf-sparse decompress` gives back."
-            )

@@ -55,7 +55,7 @@ from hf_sparse.model.dense_reasons import note_dense, warn_if_all_dense, warn_if
 from hf_sparse.model.memory import decoding_nbytes, estimated_nbytes
 from hf_sparse.model.old_state_dicts import accept_old_payloads
 from hf_sparse.model.selection import select
-from hf_sparse.model.settings import QUANT_METHOD
+from hf_sparse.model.settings import QUANT_METHOD, choose_matmul
 from hf_sparse.nn.functional import FUSED
 from hf_sparse.nn.slots import compressed_slots, weight_slots
 
@@ -95,6 +95,7 @@ class SparseQuantizer(SavingQuantizer):
 
     def _process_model_before_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> None:
         config, files = self.quantization_config, kwargs.get("checkpoint_files") or []
+        config.matmul = choose_matmul(config.asked_matmul)  # The environment may change later.
         check_tensor_count(files)
         expected = {name: Spec(p.dtype, p.shape) for name, p in model.state_dict().items()}
         is_lenient = bool(

@@ -146,11 +146,8 @@ def test_a_model_pruned_by_multiplying_is_recognised(checkpoint, tmp_path):
     assert torch.equal(outputs(model), outputs(dense))
 
 
-def test_load_passes_on_the_choice_that_from_pretrained_ignores(saved, tmp_path):
+def test_load_refuses_new_settings_but_takes_a_matmul(saved, tmp_path):
     config = SparseConfig(matmul="fused", prune=0.9)
-    with pytest.warns(UserWarning, match="from the model will be used"):
-        plain = tf.AutoModelForCausalLM.from_pretrained(saved, quantization_config=config)
-    assert plain.get_submodule(QUERY).matmul == "exact"
     with pytest.raises(ValueError, match="already compressed, so prune=0.9 cannot apply"):
         hf_sparse.load(saved, quantization_config=config)
     model = hf_sparse.load(saved, matmul="fused")
