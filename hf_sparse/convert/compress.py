@@ -14,7 +14,6 @@ from hf_sparse.checkpoint.location import CONFIG_NAME
 from hf_sparse.checkpoint.manifest import OF_FILES, Dense, Manifest
 from hf_sparse.checkpoint.names import LISTING_NAME, NOTICE
 from hf_sparse.checkpoint.record import Context, Record
-from hf_sparse.checkpoint.tensors import main_dtype
 from hf_sparse.convert.choices import Choices
 from hf_sparse.convert.compare import differences
 from hf_sparse.convert.destination import Destination, place_in, write_files
@@ -26,12 +25,11 @@ from hf_sparse.convert.reading import read_to_compress
 from hf_sparse.convert.result import Result, result_of
 from hf_sparse.convert.source import Source
 from hf_sparse.errors import CheckpointError
-from hf_sparse.formats import FORMATS, Growth, Stored
+from hf_sparse.formats import Growth, Stored
 from hf_sparse.hub.card import build_card
 from hf_sparse.hub.listing import KEPT_NAMES, File, Listing, content_of, sha256_of
 from hf_sparse.hub.origin import CARD_NAME, origin_at, public_name
 from hf_sparse.hub.section import summary_of_files, summary_of_model
-from hf_sparse.model.dense_reasons import why_no_gain
 from hf_sparse.model.settings import CONFIG_KEY, Settings
 
 
@@ -105,7 +103,7 @@ def write_planned(
         if verify:
             _check_copies(listing, result)
     changes = {name: record.changes for name, record in records.items() if record.changes}
-    notes = [*planner.notes, *_why_all_dense(original, records)]
+    notes = [*planner.notes, *_why_all_dense(records)]
     sizes = report_on_written(result, original, planner.outlines.get(""))
     return result_of(original, sizes, changes, notes)
 
@@ -202,15 +200,12 @@ def _not_the_source(name: str, fault: str) -> CheckpointError:
     )
 
 
-def _why_all_dense(original: Original, records: dict[str, Record]) -> list[str]:
+def _why_all_dense(records: dict[str, Record]) -> list[str]:
     entries = [entry for record in records.values() for entry in record.manifest.values()]
     if any(isinstance(entry, Stored) for entry in entries):
         return []
-    dtype = main_dtype(lazy for group in original.groups for lazy in group.tensors.values())
     reasons = Counter(entry.reason for entry in entries if isinstance(entry, Dense))
     if not reasons:
         return ["Nothing was compressed, since it has no matrix that a format can hold."]
     reason, count = reasons.most_common(1)[0]
-    if dtype not in FORMATS["huffman"].dtypes and reason == why_no_gain(dtype):
-        reason = why_no_gain(dtype, "--dtype bfloat16")
     return [f"Nothing was compressed. {count} layers stay dense: {reason}."]

@@ -61,7 +61,8 @@ class Format(Layout):
         """More than trained weights take, for planning memory before they are read."""
         rows, cols = matrix_shape(matrix.shape)
         values = rows * cols if self.keeps_negative_zero else nonzeros
-        index, padding, tables = rows * (2 + cols // 64), 2 * rows * (-cols % 16), 1024
+        index, tables = rows * (2 + cols // 64), 1024
+        padding = rows * (-cols % 16) * matrix.dtype.itemsize
         spare = int(values * self.spare_bits / 8) + index + padding + tables
         return self.least_nbytes(matrix, nonzeros) + spare
 
@@ -72,6 +73,10 @@ class Format(Layout):
     def has_gpu_product(self, cols: int) -> bool:
         """Whether a Triton kernel multiplies by a matrix of this width."""
         return True
+
+    def suits_fused(self, matrix: Spec) -> bool:
+        """Whether it is fused on every device. A dtype that is never fused suits any format."""
+        return matrix.dtype not in self.fused_dtypes or self.has_gpu_product(matrix.shape[-1])
 
     def check_values(self, matrix: torch.Tensor) -> None:
         """Raises FormatError if these values do not fit. Most formats take any."""
@@ -262,9 +267,8 @@ class ExponentFormat(Format):
     keeps_negative_zero = True
 
     def is_worth_trying(self, matrix: Spec, nonzeros: int) -> bool:
-        rows, cols = matrix.shape
-        padded = Spec(matrix.dtype, (rows, round_up(cols, exponents.GROUP)))
-        return self.least_nbytes(padded, nonzeros) < matrix.nbytes
+        """Rows are padded to a group, whose raw bits alone outweigh a very short row."""
+        return matrix.shape[1] * max(2, matrix.dtype.itemsize) > exponents.GROUP
 
     def find_section_fault(self, plan: Plan, sections: Sections) -> str | None:
         weights = math.prod(plan.matrix.shape)

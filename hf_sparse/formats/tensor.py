@@ -173,9 +173,7 @@ def _least_sizes(matrix: torch.Tensor, fused: bool) -> list[tuple[int, str]]:
             format.check_layout(spec)
         except FormatError:
             continue
-        needs_product = fused and spec.dtype in format.fused_dtypes
-        is_allowed = not needs_product or format.has_gpu_product(spec.shape[1])
-        if is_allowed and format.is_worth_trying(spec, nonzeros):
+        if (not fused or format.suits_fused(spec)) and format.is_worth_trying(spec, nonzeros):
             stored = narrowest if format.narrows else spec
             sizes.append((format.least_nbytes(stored, nonzeros), name))
     return sizes

@@ -27,14 +27,11 @@ def why_dense(slot: Slot) -> str | None:
     return vars(slot.module).get(_REASONS, {}).get(slot.attribute)
 
 
-def why_no_gain(dtype: torch.dtype, cast: str = "dtype=torch.bfloat16") -> str:
-    """The reason for a weight that "auto" tried and could not make smaller.
-
-    `cast` is how the reader would ask for bfloat16.
-    """
-    if dtype in FORMATS["huffman"].dtypes:
+def why_no_gain(dtype: torch.dtype) -> str:
+    """The reason for a weight that "auto" tried and could not make smaller."""
+    if any(dtype in format.dtypes for format in FORMATS.values()):
         return "no format is smaller"
-    return f"{dtype_name(dtype)} with too few zeros. Prune it, or pass {cast} (which rounds)"
+    return f"no format holds {dtype_name(dtype)}"
 
 
 def warn_if_all_dense(model: nn.Module) -> None:

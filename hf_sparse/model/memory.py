@@ -24,7 +24,7 @@ def estimated_nbytes(target: Target, matrix: Spec, fused: bool) -> int:
         format.ample_nbytes(matrix, nonzeros)
         for format in FORMATS.values()
         if matrix.dtype in format.dtypes
-        and (format.has_gpu_product(flat.shape[1]) or not fused)
+        and (format.suits_fused(matrix) or not fused)
         and not isinstance(format.typical_sparsity, str)
     ]
     return min([weights * matrix.dtype.itemsize, *sizes])
