@@ -8,6 +8,7 @@ import torch
 from hf_sparse import FormatError, compress
 from hf_sparse.bits.views import as_bits, count_nonzero, matrix_shape
 from hf_sparse.formats import FORMATS, Quantized, Spec, Stored, compress_quantized
+from hf_sparse.kernels.narrowing import likely_dtypes
 from tests.support.marks import MAY_GROW
 from tests.support.tensors import (
     FORMAT_DTYPES,
@@ -42,6 +43,8 @@ def round_trip(format, tensor, device):
     FORMATS[format].check_stored(matrix, stored)
     if tensor.dim() > 1:
         Stored.describing(packed).check_structure(packed.payloads)
+    if FORMATS[format].narrows:
+        matrix = matrix._replace(dtype=likely_dtypes(tensor.contiguous())[0])
     assert packed.nbytes >= FORMATS[format].least_nbytes(matrix, count_nonzero(tensor))
 
     back = packed.decompress()
@@ -213,10 +216,13 @@ def test_select_passes_opcheck(format, device):
     assert set(results.values()) == {"SUCCESS"}
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize(
+    ("format", "dtype"), [own for own in FORMAT_DTYPES if own[1].itemsize > 1], ids=str
+)
 @pytest.mark.parametrize("shape", [(8, 16), (64, 64), (4096, 12), (512, 1024)], ids=str)
-def test_the_size_planned_for_is_enough(format, shape):
-    tensor = fitted(format, normal(shape))
+def test_the_size_planned_for_is_enough(format, dtype, shape):
+    tensor = fitted(format, normal(shape, dtype))
     ample = FORMATS[format].ample_nbytes(Spec(tensor.dtype, shape), count_nonzero(tensor))
     assert compress(tensor, format).nbytes <= ample
-    assert ample < 1.1 * compress(tensor, format).nbytes or shape != (512, 1024)
+    if shape == (512, 1024):
+        assert ample < (1.1 if dtype == torch.bfloat16 else 1.15) * compress(tensor, format).nbytes

@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from hf_sparse import CheckpointError, FormatError, compress
-from hf_sparse.formats import Spec, Stored
+from hf_sparse import CheckpointError, compress
 from hf_sparse.formats.huffman.code import build_code
 from hf_sparse.formats.huffman.layout import last_bits_of, raw_bits_of
 from hf_sparse.formats.huffman.sizes import BLOCK, SPARE_WORDS
@@ -16,9 +15,19 @@ from hf_sparse.kernels.exponents import CLASSES, END
 from hf_sparse.kernels.reference import count_classes
 from tests.support.fuzzing import mutate_values
 from tests.support.marks import MAY_GROW
-from tests.support.tensors import any_bits, assert_same_bits, fitted, normal, plan_of, sections_of
+from tests.support.tensors import (
+    any_bits,
+    assert_same_bits,
+    check_payloads,
+    fitted,
+    normal,
+    plan_of,
+    sections_of,
+)
 
 pytestmark = MAY_GROW
+
+PLANES = {"raw", "low", "pairs", "signs"}
 
 
 def with_exponents(exponents):
@@ -195,22 +204,16 @@ def test_a_row_decodes_without_the_others(last_bits, device):
     assert not torch.equal(decoded[1].cpu(), tensor[row - 1])
 
 
-def check(packed):
-    stored = Stored.describing(packed)
-    stored.check({part: Spec(p.dtype, tuple(p.shape)) for part, p in packed.payloads.items()})
-    stored.check_structure(packed.payloads)
-
-
 @pytest.mark.parametrize("last_bits", MAKERS)
 def test_every_entry_of_the_index_is_checked(last_bits):
     packed = compress(MAKERS[last_bits]((200, 331)), "huffman")
-    check(packed)
+    check_payloads(packed)
     for name in ("tier_offsets", "tier_bases", "escape_starts"):
         entries = sections_of(packed)[name].view(-1)
         for i, step in itertools.product(range(len(entries)), (1, -1)):
             entries[i] += step
             with pytest.raises(CheckpointError, match="its (index|escape)"):
-                check(packed)
+                check_payloads(packed)
             entries[i] -= step
 
 
@@ -227,7 +230,7 @@ def test_data_of_another_length_or_width_is_refused(last_bits):
     ):
         packed.payloads["data"] = wrong
         with pytest.raises(CheckpointError, match="index does not fit"):
-            check(packed)
+            check_payloads(packed)
 
 
 @pytest.mark.parametrize("format", ["huffman", "bitmask+huffman"])
@@ -240,9 +243,9 @@ def test_whatever_passes_the_check_decodes_as_the_reference_does(format, last_bi
     for seed in range(300):
         chooser = random.Random(seed)
         packed.payloads["data"].copy_(sound)
-        mutate_values(chooser, parts[chooser.choice(sorted(parts.keys() - {"raw"}))].view(-1))
+        mutate_values(chooser, parts[chooser.choice(sorted(parts.keys() - PLANES))].view(-1))
         try:
-            check(packed)
+            check_payloads(packed)
         except CheckpointError:
             continue
         accepted += not torch.equal(packed.payloads["data"], sound)
@@ -252,9 +255,3 @@ def test_whatever_passes_the_check_decodes_as_the_reference_does(format, last_bi
         assert_same_bits(packed.decompress(), expected)
         assert_same_bits(packed.select(torch.tensor([19, 7])), expected[[19, 7]])
     assert 20 < accepted < 200
-
-
-@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
-def test_other_floats_are_refused_and_never_cast(dtype):
-    with pytest.raises(FormatError, match="dtype=torch.bfloat16, which rounds"):
-        compress(normal((4, 4), dtype), "huffman")

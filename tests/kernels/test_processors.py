@@ -31,6 +31,12 @@ for format, dtype in [*((name, torch.bfloat16) for name in FORMATS), ("2:4", tor
         assert_same_bits(packed.decompress(), weight)
         found = hf_sparse.linear(x, packed, matmul="fused")[:, odd_rows:]
         torch.testing.assert_close(found, x @ weight[odd_rows:].T, rtol=0.01, atol=1e-4)
+for dtype, stored in NARROWINGS:
+    weight = every_value(stored, dtype)
+    assert_same_bits(hf_sparse.compress(weight, "huffman").decompress(), weight)
+for dtype in (torch.float32, torch.float16):
+    weight = normal((5, 200), dtype)
+    assert_same_bits(hf_sparse.compress(weight, "huffman").decompress(), weight)
 """
 
 

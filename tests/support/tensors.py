@@ -3,10 +3,15 @@
 import torch
 
 from hf_sparse.bits.views import Spec, as_bits, bits_dtype, matrix_shape
-from hf_sparse.formats import CURRENT, FORMATS
+from hf_sparse.formats import CURRENT, FORMATS, Stored
+from hf_sparse.kernels.narrowing import narrower_dtypes
 
 FORMAT_DTYPES = [(name, dtype) for name, format in FORMATS.items() for dtype in format.dtypes]
 FUSED_FORMATS = [name for name, format in FORMATS.items() if format.fused_dtypes]
+
+E4M3 = torch.float8_e4m3fn
+# Each dtype, with each narrower one that `huffman` may store it as.
+NARROWINGS = [(wide, own) for wide in FORMATS["huffman"].dtypes for own in narrower_dtypes(wide)]
 
 
 def normal(shape, dtype=torch.bfloat16):
@@ -20,6 +25,13 @@ def small_integers(shape):
 def any_bits(shape, dtype):
     limits = torch.iinfo(bits_dtype(dtype))
     return torch.randint(limits.min, limits.max + 1, shape).to(bits_dtype(dtype)).view(dtype)
+
+
+def every_value(narrow, wide):
+    """A matrix in `wide` of all the values that both dtypes hold, with zeros for the others."""
+    limits = torch.iinfo(bits_dtype(narrow))
+    values = torch.arange(limits.min, limits.max + 1).to(bits_dtype(narrow)).view(narrow).float()
+    return torch.where(values.to(wide).float() == values, values, 0).to(wide).view(-1, 128)
 
 
 def is_two_four(format):
@@ -57,6 +69,13 @@ def plan_of(packed):
 def sections_of(packed):
     """Views of the payloads, so writing to one changes `packed`."""
     return plan_of(packed).views(packed.ordered_payloads())
+
+
+def check_payloads(packed):
+    """Raises CheckpointError where a load would."""
+    stored = Stored.describing(packed)
+    stored.check({part: Spec(p.dtype, tuple(p.shape)) for part, p in packed.payloads.items()})
+    stored.check_structure(packed.payloads)
 
 
 def assert_same_bits(found, expected):
