@@ -17,7 +17,8 @@ from benchmarks import dfloat11_peer
 from benchmarks.weights import DEFAULT_MODEL, linear_weights
 from hf_sparse import CompressedTensor, compress
 from hf_sparse.checkpoint.tensors import Lazy
-from hf_sparse.formats import Spec
+from hf_sparse.cli.values import DTYPES
+from hf_sparse.formats import FORMATS, Spec
 from hf_sparse.interop.dfloat11.unit import Geometry, Unit, encode_unit
 
 
@@ -27,7 +28,7 @@ class Codec(NamedTuple):
     nbytes: Callable[[Any], int]
 
 
-def codecs(threads: int) -> dict[str, Codec]:
+def codecs(threads: int, dtype: torch.dtype) -> dict[str, Codec]:
     found = {
         name: Codec(
             functools.partial(compress, format=name),
@@ -35,6 +36,7 @@ def codecs(threads: int) -> dict[str, Codec]:
             lambda c: c.nbytes,
         )
         for name in ("huffman", "fixed12")
+        if dtype in FORMATS[name].dtypes
     }
     if importlib.util.find_spec("zipnn"):
         from zipnn import ZipNN
@@ -89,16 +91,20 @@ def print_dfloat11_of_ours(block: torch.Tensor, passes: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=DEFAULT_MODEL)
+    parser.add_argument("--dtype", choices=DTYPES, default="bfloat16")
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--passes", type=int, default=9)
     args = parser.parse_args()
     torch.set_num_threads(args.threads)
-    weights, rivals = linear_weights(args.model), codecs(args.threads)
+    dtype = getattr(torch, args.dtype)
+    weights, rivals = linear_weights(args.model, dtype), codecs(args.threads, dtype)
 
     print(
         "| Codec | Bits a weight | Encode, M weights/s | Decode, M weights/s |\n|---|---|---|---|"
     )
     compare(rivals, weights, args.passes)
+    if dtype != torch.bfloat16:  # DFloat11 holds no other.
+        return
     # DFloat11 is slow, and codes a whole block's weights together: give it one block.
     block = torch.cat([weight.flatten() for weight in weights[:7]])
     print_dfloat11_of_ours(block, args.passes)

@@ -5,10 +5,10 @@ import torch
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def linear_weights(name: str) -> list[torch.Tensor]:
-    """The bf16 weights of a language model's Linear layers, without its output head."""
+def linear_weights(name: str, dtype: torch.dtype = torch.bfloat16) -> list[torch.Tensor]:
+    """The weights of a model's Linear layers, without its output head."""
     from transformers import AutoModel
 
-    model = AutoModel.from_pretrained(name, dtype=torch.bfloat16)
+    model = AutoModel.from_pretrained(name, dtype=dtype)
     layers = [module for module in model.modules() if isinstance(module, torch.nn.Linear)]
     return [layer.weight.detach().clone() for layer in layers]

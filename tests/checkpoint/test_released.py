@@ -19,12 +19,13 @@ import transformers as tf
 
 import hf_sparse
 from hf_sparse.formats import LAYOUTS
-from hf_sparse.formats.huffman.layout import last_bits_of
+from hf_sparse.formats.huffman.layout import last_bits_of, raw_bits_of, stored_dtype_of
+from hf_sparse.kernels.narrowing import narrower_dtypes
 from hf_sparse.nn.slots import weight_slots
 from tests.support.foreign import read_folder, write_folder
 from tests.support.frozen import HASHES, digest, saved_weights
 from tests.support.models import PRUNING, RELEASED, load_compressed
-from tests.support.tensors import plan_of, sections_of
+from tests.support.tensors import NARROWINGS, plan_of, sections_of
 
 
 @pytest.mark.parametrize("name", HASHES)
@@ -57,7 +58,10 @@ def test_they_hold_the_rarer_parts_of_version_2():
     stored = in_version(2)
     coded = [t for t in stored if t.format.endswith("huffman")]
     assert {last_bits_of(plan_of(t)) for t in coded} == {4, 8}
-    assert {t.payloads["raw"].shape[1] for t in coded if "+" in t.format} == {56, 64}
+    assert {t.payloads["raw"].shape[1] for t in coded if "+" in t.format} == {56, 64, 88, 192}
+    plans = [plan_of(t) for t in coded if t.format == "huffman"]
+    assert set(map(raw_bits_of, plans)) == {4, 8, 11, 24}
+    assert {(plan.matrix.dtype, stored_dtype_of(plan)) for plan in plans} >= set(NARROWINGS)
     assert any(sections_of(t)["tier_bases"].shape[1] > 1 for t in coded)
     escaping = {t.format for t in stored if sections_of(t).get("escape_starts", [0])[-1]}
     assert escaping == {"huffman", "fixed12", "bitmask+huffman", "2:4+huffman"}
@@ -130,6 +134,20 @@ def with_tiles(name, folder):
     return load_compressed(folder, embeddings=True)
 
 
+def with_narrower_types(name, folder):
+    """Each of the first layers has the values of a narrower dtype, and the last two their own."""
+    dtype = getattr(torch, name)
+    sizes = {"hidden_size": 32, "intermediate_size": 36}
+    model = random_model(tf.LlamaConfig(**SIZES | sizes), dtype)
+    layers = [own.weight.data for own in model.model.modules() if isinstance(own, torch.nn.Linear)]
+    for weight, narrow in zip(layers, narrower_dtypes(dtype), strict=False):
+        weight.copy_(weight.to(narrow))
+    layers[-2].view(-1)[:16] = -1.75 * 2.0 ** torch.arange(16)  # Some of these escape.
+    layers[-1][:, ::2] = 0
+    model.save_pretrained(folder)
+    return load_compressed(folder, format="huffman", overrides={"re:.*down": "2:4+huffman"})
+
+
 def with_finite_outputs(name, folder):
     """The others' outliers overflow, so that their outputs tell little."""
     sizes = SIZES | {"hidden_size": 32, "intermediate_size": 48}
@@ -154,6 +172,7 @@ def with_compressed_parts(name, folder):
 MAKERS = {"escapes": with_escapes, "conv1d-float16": with_conv1d, "conv1d-float32": with_conv1d}
 MAKERS |= dict.fromkeys(CODES, with_codes) | {"tiles": with_tiles, "nested": with_compressed_parts}
 MAKERS |= dict.fromkeys(("llama", "mixtral"), with_finite_outputs)
+MAKERS |= dict.fromkeys(("float32", "float16", "bfloat16"), with_narrower_types)
 
 
 def write(name, scratch):
