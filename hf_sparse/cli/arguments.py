@@ -230,10 +230,11 @@ def parser() -> argparse.ArgumentParser:
     export = add("export", "write a model in another project's format", writes=True)
     export.add_argument("--to", type=_checked(values.project), required=True, help=_PROJECT_HELP)
     export.add_argument("--dtype", type=_dtype, help="cast the weights first, which may round")
-    inspect = add("inspect", "show each layer's format and size, from the headers")
+    inspect = add("inspect", "show each layer's size, and estimate a dense model's once compressed")
+    inspect.add_argument("--all", action="store_true", help="list each layer of repeated blocks")
     inspect.add_argument(
         "--count-zeros", action="store_true",
-        help="read the weights of a dense or foreign SRC, for their sparsity",
+        help="download and read all of a dense or foreign SRC, for its sparsity",
     )  # fmt: skip
     inspect.add_argument(
         "--plot", type=_checked(values.image), metavar="FILE",

@@ -1,4 +1,4 @@
-"""`hf-sparse inspect --plot`: each layer's bits and sparsity, in the model's order."""
+"""`hf-sparse inspect --plot`: each layer's bits and any sparsity, in the model's order."""
 
 import itertools
 from collections.abc import Sequence
@@ -19,6 +19,7 @@ except ModuleNotFoundError as error:
 _OUTLINE = {"edgecolor": "white", "linewidth": 0.2}
 _MOST_LABELS = 24
 _LONGEST_LABEL = 40
+_FEW_ZEROS = 0.02  # An unpruned layer may have so many, such as an embedding's row for padding.
 
 
 def draw_layers(sizes: Report, name: str) -> Figure:
@@ -27,7 +28,13 @@ def draw_layers(sizes: Report, name: str) -> Figure:
     edges = [0, *itertools.accumulate(layer.weights for layer in layers)]
     figure = Figure(figsize=(10, 6), layout="constrained")
     figure.suptitle(f"{plain(name)}\n{sizes.summary()}", parse_math=False)
-    bits, zeros = figure.subplots(2, 1, sharex=True, height_ratios=(3, 2))
+    most = max((layer.sparsity or 0 for layer in layers), default=0)
+    if most > _FEW_ZEROS:
+        bits, zeros = figure.subplots(2, 1, sharex=True, height_ratios=(3, 2))
+        zeros.set(ylabel="Zeros, %", ylim=(0, 100))
+        zeros.set_title(f"At most {most:.1%} zeros in a layer", size="medium")
+    else:
+        bits, zeros = figure.subplots(), None
     formats = sorted({layer.format for layer in layers}, key=lambda name: (name == DENSE, name))
     for number, format in enumerate(formats):
         own = {
@@ -39,19 +46,17 @@ def draw_layers(sizes: Report, name: str) -> Figure:
         }
         style |= {"color": "silver" if format == DENSE else f"C{number}", **_OUTLINE}
         bits.bar(list(own), [row.bits_per_weight for row in own.values()], label=format, **style)
-        zeros.bar(list(own), [100 * (row.sparsity or 0) for row in own.values()], **style)
+        if zeros:
+            zeros.bar(list(own), [100 * (row.sparsity or 0) for row in own.values()], **style)
     if sizes.compressed_layers:
         before = [8 * layer.dense_nbytes / max(1, layer.weights) for layer in layers]
         bits.stairs(
             before, edges, baseline=None, color="black", linestyle=":", label="uncompressed"
         )
         figure.legend(loc="outside right center")
-    most = max((layer.sparsity or 0 for layer in layers), default=0)
-    bits.set(ylabel="Bits a weight")
-    zeros.set(ylabel="Zeros, %", ylim=(0, 100), xlim=(0, max(1, edges[-1])))
-    zeros.set_title(f"At most {most:.1%} zeros in a layer", size="medium")
-    labels = _labels(layers, edges)
-    zeros.set_xticks(list(labels), labels.values(), rotation=40, ha="right", parse_math=False)
+    bits.set(ylabel="Bits a weight", xlim=(0, max(1, edges[-1])))
+    labels, lowest = _labels(layers, edges), zeros or bits
+    lowest.set_xticks(list(labels), labels.values(), rotation=40, ha="right", parse_math=False)
     return figure
 
 

@@ -56,7 +56,7 @@ class Source:
         self.config: dict[str, Any] = {}
         try:
             self.config = self._read_config()
-            foreign = recognise(self.location, self.config)
+            foreign = self._recognise()
             self.foreign: Foreign | None = None if foreign and self._is_archive() else foreign
         except (HFValidationError, OSError) as error:
             if self.is_local:
@@ -79,6 +79,9 @@ class Source:
         except CheckpointError as error:
             self.config_error = error
             return {}
+
+    def _recognise(self) -> Foreign | None:
+        return recognise(self.location, self.config)
 
     def _is_archive(self) -> bool:
         """What `compress` makes of another project's files still has their names and config."""

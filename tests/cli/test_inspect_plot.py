@@ -18,6 +18,13 @@ def test_the_bars_are_each_layers_bits_and_zeros(checkpoint):
     assert zeros == [100 * layer.sparsity for layer in sizes.layers] and max(zeros) == 75
 
 
+def test_a_model_without_zeros_has_no_panel_for_them(checkpoint):
+    sizes = hf_sparse.report(load_compressed(checkpoint()))
+    assert sizes.layers[0].sparsity  # The embedding has a row of zeros for padding.
+    (bits,) = layer_plot.draw_layers(sizes, "model").axes
+    assert bits.get_xticklabels()[0].get_text() == "model.embed_tokens"
+
+
 @pytest.mark.parametrize(("name", "start"), [("a.PNG", b"\x89PNG"), ("new/é.svg", b"<?xml")])
 def test_the_command_counts_a_dense_models_zeros(name, start, dense, run, tmp_path):
     source = dense.rename(tmp_path / "$not^^maths$")

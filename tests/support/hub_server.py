@@ -1,10 +1,12 @@
 """A stand-in for the Hub on loopback: as much of its HTTP interface as models need."""
 
 import base64
+import contextlib
 import dataclasses
 import hashlib
 import json
 import re
+import socket
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
@@ -15,6 +17,7 @@ from huggingface_hub import constants
 from transformers.utils import hub as transformers_hub
 
 USER, WRITER, READER = "me", "hf_may_write", "hf_may_read"
+_CHUNK = 65536
 
 
 class Refusal(Exception):
@@ -24,6 +27,7 @@ class Refusal(Exception):
 @dataclasses.dataclass
 class Repository:
     private: bool = False
+    gated: bool = False  # Its weights then need a token, and its other files do not.
     branches: dict = dataclasses.field(default_factory=dict)
     commits: dict = dataclasses.field(default_factory=dict)
 
@@ -43,12 +47,15 @@ class Repository:
 
 
 class Hub(ThreadingHTTPServer):
+    request_queue_size = 32  # Ranges are asked for several at a time.
+
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repositories, self.large_files = {}, {}
         self.requests, self.downloads = [], []
-        self.accepts_commits = True
+        self.accepts_commits = self.allows_ranges = True
+        self.sent = []  # This has the length of each piece of a reply that a client took.
 
     def create(self, name, private=False):
         if name not in self.repositories:
@@ -103,7 +110,15 @@ class Handler(BaseHTTPRequestHandler):
             self.send_header(key, value)
         self.end_headers()
         if self.command != "HEAD":
-            self.wfile.write(content)
+            self.send(memoryview(content))
+
+    def send(self, content):
+        """The system's own buffer would swallow megabytes that a client never asks it for."""
+        self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _CHUNK)
+        with contextlib.suppress(ConnectionError):
+            for start in range(0, len(content), _CHUNK):
+                self.server.sent.append(len(chunk := content[start : start + _CHUNK]))
+                self.wfile.write(chunk)
 
     do_GET = do_HEAD = do_POST = do_PUT = answer
 
@@ -159,6 +174,14 @@ class Handler(BaseHTTPRequestHandler):
         self.reply_headers["X-Repo-Commit"] = repository.resolve(revision)
         if (data := repository.files(revision).get(path)) is None:
             raise Refusal(404, "EntryNotFound")
+        if repository.gated and path.endswith(".safetensors") and self.token != READER:
+            raise Refusal(401, "GatedRepo")
+        wanted = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
+        if wanted and self.server.allows_ranges:
+            start, last = int(wanted[1]), min(int(wanted[2] or len(data)), len(data) - 1)
+            self.status = 206
+            self.reply_headers["Content-Range"] = f"bytes {start}-{last}/{len(data)}"
+            return data[start : last + 1]
         self.reply_headers["ETag"] = f'"{hashlib.sha1(data).hexdigest()}"'
         if self.command == "GET":
             self.server.downloads.append(path)

@@ -1,0 +1,50 @@
+"""A compressed checkpoint on the Hub, described without reading its weights."""
+
+import dataclasses
+import functools
+
+import torch
+
+from hf_sparse.checkpoint.contents import Contents
+from hf_sparse.checkpoint.manifest import Manifest
+from hf_sparse.checkpoint.names import is_bookkeeping
+from hf_sparse.checkpoint.payloads import find_payloads
+from hf_sparse.checkpoint.tensors import Tensors
+from hf_sparse.convert.sampling import glimpse
+
+
+class GlimpsedContents(Contents):
+    """Reading one of its weights gives only a few bytes, so nothing can be loaded from it.
+
+    A report reads weights only to see whether two that the config ties are equal.
+    """
+
+    @classmethod
+    def of(cls, contents: Contents) -> "GlimpsedContents":
+        stored = {
+            key: dataclasses.replace(lazy, read=functools.partial(glimpse, lazy))
+            for key, lazy in contents.stored.items()
+            if not is_bookkeeping(key)
+        }
+        fields = {field.name: getattr(contents, field.name) for field in dataclasses.fields(cls)}
+        return cls(**fields | {"stored": contents.stored | stored})
+
+    def source_tensors(self, verifies: bool = False) -> Tensors:
+        tensors = super().source_tensors(verifies=False)
+        for key, found in find_payloads(self.stored, self.manifest).items():
+            if key in tensors:
+                read = functools.partial(_joined, found.parts)
+                tensors[key] = dataclasses.replace(tensors[key], read=read)
+        return tensors
+
+
+def _joined(parts: Tensors) -> torch.Tensor:
+    return torch.cat([lazy.read() for lazy in parts.values()])
+
+
+def by_manifest(stored: Tensors, manifest: Manifest) -> Tensors:
+    """The weights as they are stored, for when the records at the files' ends are out of reach."""
+    found = find_payloads(stored, manifest)
+    taken = {key for weight in found.values() for key in weight.keys.values()} | found.keys()
+    dense = {key: t for key, t in stored.items() if key not in taken and not is_bookkeeping(key)}
+    return dense | {key: own.decoded(key, False) for key, own in found.items() if own.parts}
