@@ -17,17 +17,31 @@ from hf_sparse.formats import (
     Spec,
     Stored,
 )
+from hf_sparse.nn.arrangement import folded_shape
 
 # The versions say whose names and shapes the weights have: a saved model's, or the source files'.
 OF_A_MODEL, OF_FILES = 1, 2
 
 _KEYS = {"format", "version", "dtype", "shape", "scaling", "codes", "block", "zero_point"}
+_DENSE_SHAPE = "dense_shape"
 
 
 class Dense(NamedTuple):
     """A layer's weight that was left as it was."""
 
     reason: str
+
+
+class Folded(Stored):
+    """The entry of a weight that the model holds with other axes, as a convolution does."""
+
+    dense_shape: tuple[int, ...]
+
+    @classmethod
+    def of(cls, entry: Stored, dense_shape: tuple[int, ...]) -> "Folded":
+        folded = cls(*entry)
+        folded.dense_shape = dense_shape
+        return folded
 
 
 # Its keys are the weights' names in the checkpoint's files.
@@ -62,6 +76,8 @@ def entry_to_json(entry: Stored | Dense) -> dict[str, Any]:
         "dtype": dtype_name(entry.matrix.dtype),
         "shape": list(entry.matrix.shape),
     }
+    if isinstance(entry, Folded):
+        saved[_DENSE_SHAPE] = list(entry.dense_shape)
     if entry.scaling is not None:
         codes, block, has_zero_point = entry.scaling
         scaling = {"codes": dtype_name(codes), "block": list(block), "zero_point": has_zero_point}
@@ -79,7 +95,7 @@ def _entry_from_json(name: str, saved: Any, file: str) -> Stored | Dense:
         )
     version = saved["version"]
     _check_version(f"The {format} layout of {name} in {file}", version, versions)
-    if unknown := sorted({*saved, *saved.get("scaling", ())} - _KEYS):
+    if unknown := sorted({*saved, *saved.get("scaling", ())} - {*_KEYS, _DENSE_SHAPE}):
         raise CheckpointError(
             f"{name} has the unknown key {unknown[0]!r} in {file}. Upgrade hf_sparse, or "
             "restore the file."
@@ -91,6 +107,12 @@ def _entry_from_json(name: str, saved: Any, file: str) -> Stored | Dense:
         raise TypeError(f"{name} has a negative size")
     weights = math.prod(max(1, size) for size in shape)
     limits.check_limit(f"Weights in {name} of {file}", weights, limits.WEIGHTS_IN_A_TENSOR)
+    if _DENSE_SHAPE in saved:
+        dense = tuple(saved[_DENSE_SHAPE])
+        is_sound = all(type(size) is int and size >= 0 for size in dense) and "scaling" not in saved
+        if not is_sound or len(dense) < 3 or folded_shape(dense) != shape:
+            raise TypeError(f"{name} has no proper {_DENSE_SHAPE}")
+        return Folded.of(Stored(format, Spec(dtype, shape), None, version), dense)
     if "scaling" not in saved:
         return Stored(format, Spec(dtype, shape), None, version)
     codes, block = getattr(torch, saved["scaling"]["codes"]), tuple(saved["scaling"]["block"])

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from hf_sparse.checkpoint.manifest import Manifest
+from hf_sparse.checkpoint.manifest import Folded, Manifest
 from hf_sparse.checkpoint.tensors import Lazy, Tensors
 from hf_sparse.errors import REMEDY, CheckpointError
 from hf_sparse.formats import PARTS, CompressedTensor, Quantized, Spec, Stored
@@ -64,6 +64,8 @@ class Found(NamedTuple):
 
     def dense_spec(self, transposed: bool) -> Spec:
         dtype, (*leading, rows, cols) = self.entry.matrix
+        if isinstance(self.entry, Folded):
+            return Spec(dtype, self.entry.dense_shape)
         return Spec(dtype, (*leading, cols, rows)) if transposed else self.entry.matrix
 
     def check_specs(self, name: str) -> None:

@@ -1,5 +1,6 @@
 """How each tensor of a file is to be stored, and the choice by name for when there is no class."""
 
+import math
 import re
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ from hf_sparse.model.dense_reasons import EMBEDDING, HEAD, IGNORED, UNTARGETED, 
 from hf_sparse.model.encoding import encode
 from hf_sparse.model.selection import format_for, unmatched
 from hf_sparse.model.settings import Settings
+from hf_sparse.nn.arrangement import folded_shape
 
 _EMBEDDING = re.compile(r"(^|\.)(\w*embed\w*|wte|wpe|shared)\.weight$")
 _HEAD = re.compile(r"(^|\.)(lm_head|embed_out|classifier|score)(\.\w+)?\.weight$")
@@ -30,6 +32,8 @@ class Choice(NamedTuple):
     is_strict: bool
     transposed: bool = False
     keeps_codes: bool = True  # Only a Linear layer can hold an 8-bit weight as it is.
+    folds: bool = False  # Its module holds it folded, as a convolution does.
+    may_grow: bool = True
 
     def encode(
         self, name: str, lazy: Lazy, growth: Growth, tensor: torch.Tensor
@@ -37,17 +41,26 @@ class Choice(NamedTuple):
         if lazy.read_quantized and self.keeps_codes:
             codes = lazy.read_quantized()
             weight = encode(name, codes.t() if self.transposed else codes, *self[:2])
-        elif tensor.dim() > 3 or (tensor.dim() == 3 and self._is_convolution(tensor)):
-            weight = encode(name, tensor.flatten(1), *self[:2])
         else:
-            weight = encode(name, tensor.mT if self.transposed else tensor, *self[:2])
+            shape = self.held_shape(tuple(tensor.shape))
+            matrix = tensor.mT if self._swaps(tensor.dim()) else tensor.reshape(shape)
+            weight = encode(name, matrix, *self[:2], may_grow=self.may_grow)
         if weight is None:
             return Dense(why_no_gain(tensor.dtype))
         growth.note(name, weight)
         return Encoded(weight, self.transposed)
 
-    def _is_convolution(self, tensor: torch.Tensor) -> bool:
-        return not self.is_strict and not self.transposed and tensor.shape[-1] < _LEAST_ROW
+    def held_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """The shape of what a format holds of a tensor of this shape."""
+        if self.folds:
+            return folded_shape(shape)
+        if self._swaps(len(shape)):
+            return (*shape[:-2], shape[-1], shape[-2])
+        is_convolution = len(shape) > 3 or (not self.is_strict and shape[-1] < _LEAST_ROW)
+        return (shape[0], math.prod(shape[1:])) if is_convolution else shape
+
+    def _swaps(self, axes: int) -> bool:
+        return self.transposed and axes <= 3
 
 
 # A tensor that has neither is no matrix, or no layer's weight, and is copied without a word.

@@ -63,7 +63,7 @@ class ClassGuide:
 
     def has_compressed_ends(self, tensors: Tensors) -> bool:
         heads, slots = heads_of(self._model), weight_slots(self._model).items()
-        ends = {name for name, slot in slots if slot.is_embedding or heads.get(slot.module)}
+        ends = {name for name, slot in slots if slot.is_table or heads.get(slot.module)}
         compressed = (self._routes[key] for key, lazy in tensors.items() if lazy.format)
         return any(ends.intersection(route.targets) for route in compressed)
 
@@ -92,9 +92,9 @@ class ClassGuide:
         targets = {name: own for name, own in selection.targets.items() if own.prune is not None}
 
         def prune(name: str, weight: torch.Tensor) -> torch.Tensor:
-            if targets[name].slot.is_transposed:
-                return pruner.prune(name, weight.mT, targets[name].prune).mT
-            return pruner.prune(name, weight, targets[name].prune)
+            slot = targets[name].slot
+            pruned = pruner.prune(name, slot.arrangement.to_held(weight), targets[name].prune)
+            return pruned.mT if slot.is_transposed else pruned.reshape(weight.shape)
 
         edited = self.edited(tensors, targets, prune)
         if codes := [key for key in edited if tensors[key].read_quantized]:
@@ -115,12 +115,15 @@ class ClassGuide:
                 continue
             if targets and converter:
                 # The loader decodes it in any case, so it need not have the layer's own form.
-                choices[key] = Choice(targets[0].format, is_strict=False)
+                choices[key] = Choice(targets[0].format, False, may_grow=targets[0].may_grow)
             elif targets:
-                slot, format = targets[0][:2]
-                keeps_codes = slot.is_linear and targets[0].group == (name,)
-                choice = Choice(format, True, slot.is_transposed, keeps_codes)
-                choices[key] = strict_choice(choice, lazy, usual)
+                slot, format, _, group, is_strict, may_grow = targets[0]
+                keeps_codes, folds = (
+                    slot.is_linear and group == (name,),
+                    bool(slot.arrangement.shape),
+                )
+                choice = Choice(format, is_strict, slot.is_transposed, keeps_codes, folds, may_grow)
+                choices[key] = strict_choice(choice, lazy, usual) if is_strict else choice
             elif name in slots:
                 choices[key] = Dense(selection.reasons.get(name, EMBEDDING))
         _warn_of_dequantized(tensors, choices)

@@ -73,7 +73,7 @@ def _storage(model: PreTrainedModel, settings: Settings, pruned: Collection[str]
     overrides, embeddings = dict(settings.overrides), settings.embeddings
     if settings.format != AUTO:
         targets = select(model, Settings(embeddings=embeddings)).targets
-        names = (key.removesuffix(".weight") for key in targets)
+        names = (key.removesuffix(".weight") for key, own in targets.items() if own.is_strict)
         overrides |= {name: AUTO for name in names if name not in pruned and name not in overrides}
     return Settings(settings.format, overrides=overrides, embeddings=embeddings)
 
@@ -85,9 +85,9 @@ def _try_formats(
     pruned, tried = plan.layers, set()
     for key, target in select(model, storage).targets.items():
         name, matrix = key.removesuffix(".weight"), target.slot.weight.detach()
-        matrix = matrix.mT if target.slot.is_transposed else matrix
+        matrix = target.slot.arrangement.to_held(matrix)
         kind = (target.format, matrix.shape, matrix.dtype, name in pruned or name)
-        if target.format != AUTO and kind not in tried:
+        if target.format != AUTO and target.is_strict and kind not in tried:
             tried.add(kind)
             trial = prune_by_magnitude(matrix, pattern) if name in pruned else matrix
             try:

@@ -17,7 +17,7 @@ from hf_sparse.model.dense_reasons import (
 )
 from hf_sparse.model.encoding import Pruner, cannot_compress, encode
 from hf_sparse.model.host import hosted_parts
-from hf_sparse.model.selection import Target, select
+from hf_sparse.model.selection import Selection, Target, select
 from hf_sparse.model.settings import Settings
 from hf_sparse.model.ties import compress_tied
 from hf_sparse.model.training import watch_training
@@ -33,7 +33,7 @@ def compress_model(model: Model, config: Settings | None = None) -> Model:
     module, use `save_model`. If a weight does not fit its format, nothing is changed.
 
     Args:
-        config: A `SparseConfig`. By default, each Linear layer gets the smallest format.
+        config: A `SparseConfig`. By default, each layer gets the smallest format.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"compress_model takes an nn.Module, not a {type(model).__name__}.")
@@ -44,6 +44,7 @@ def compress_model(model: Model, config: Settings | None = None) -> Model:
     for _, part, host in parts:
         host.prepare(part)
     selection, pruner, growth = select(model, settings), Pruner(), Growth()
+    _pass_over_unready(selection)
     for name, target in selection.targets.items():
         _check_fit(name, target, pruner)
     selection.announce(model)
@@ -65,9 +66,22 @@ def compress_model(model: Model, config: Settings | None = None) -> Model:
     return model
 
 
+def _is_absent(weight: torch.Tensor) -> bool:
+    return weight.is_meta or type(weight.data) is not torch.Tensor
+
+
+def _pass_over_unready(selection: Selection) -> None:
+    """A weight that is only taken along with the Linear layers must not stop the call."""
+    for name, target in list(selection.targets.items()):
+        if not target.is_strict and target.prune is None and _is_absent(target.slot.weight):
+            del selection.targets[name]
+            if not target.slot.is_compressed:
+                selection.reasons[name] = "it was offloaded, sharded or not loaded"
+
+
 def _pruned_matrix(name: str, target: Target, pruner: Pruner) -> torch.Tensor:
-    weight = target.slot.weight.detach()
-    return pruner.prune(name, weight.mT if target.slot.is_transposed else weight, target.prune)
+    matrix = target.slot.arrangement.to_held(target.slot.weight.detach())
+    return pruner.prune(name, matrix, target.prune)
 
 
 def _check_fit(name: str, target: Target, pruner: Pruner) -> None:
@@ -77,12 +91,12 @@ def _check_fit(name: str, target: Target, pruner: Pruner) -> None:
             f"{name} is already compressed. Start from the dense model, which model.dequantize() "
             "gives, or name that layer in ignore."
         )
-    if weight.is_meta or type(weight.data) is not torch.Tensor:
+    if _is_absent(weight):
         raise ValueError(
             f"{name} is offloaded, sharded or not loaded, so it cannot be compressed in place. "
             "Load the whole model first, or pass quantization_config= to from_pretrained."
         )
-    if target.format != AUTO:
+    if target.format != AUTO and target.is_strict:
         matrix = _pruned_matrix(name, target, pruner)
         shape, format = matrix_shape(matrix.shape), FORMATS[target.format]
         try:
@@ -98,11 +112,13 @@ def _compress(
     target, slots = tied[0], [own.slot for own in tied]
     matrix = _pruned_matrix(name, target, pruner)
     fused = settings.matmul == FUSED and any(slot.is_linear for slot in slots)
-    if compressed := encode(name, matrix, target.format, target.is_strict, fused):
+    if compressed := encode(name, matrix, target.format, target.is_strict, fused, target.may_grow):
         compress_tied(slots, compressed, matrix.dtype, settings.matmul)
         growth.note(name, compressed)
         note_temporary(matrix.nbytes)
     elif target.prune is not None:
-        target.slot.weight.data = (matrix.mT if target.slot.is_transposed else matrix).contiguous()
+        target.slot.weight.data = target.slot.arrangement.to_dense(
+            matrix.contiguous(), matrix.dtype
+        )
     for slot in slots:
         note_dense(slot, None if compressed else why_no_gain(matrix.dtype))

@@ -16,11 +16,17 @@ from hf_sparse.pruning.magnitude import prune_by_magnitude
 
 
 def encode(
-    name: str, matrix: torch.Tensor | Quantized, format: str, is_strict: bool, fused: bool = False
+    name: str,
+    matrix: torch.Tensor | Quantized,
+    format: str,
+    is_strict: bool,
+    fused: bool = False,
+    may_grow: bool = True,
 ) -> CompressedTensor | None:
     """It is None if "auto" finds nothing smaller. `matrix` is [..., outputs, inputs].
 
-    A weight that does not fit the format raises if `is_strict`, and otherwise gets "auto".
+    A weight that does not fit the format raises if `is_strict`, and otherwise gets "auto". So does
+    one that the format makes no smaller, unless it `may_grow`.
     """
     try:
         if isinstance(matrix, Quantized):
@@ -28,7 +34,9 @@ def encode(
                 remedy = Argument("format", AUTO)
                 raise FormatError(f"{format} cannot hold 8-bit weights. Use ", remedy, ".")
             return compress_quantized(matrix, format)
-        return try_compress(matrix, format, fused)
+        weight = try_compress(matrix, format, fused)
+        if weight is None or may_grow or weight.nbytes < matrix.nbytes:
+            return weight
     except FormatError as error:
         if is_strict or format == AUTO:
             raise cannot_compress(name, *error.parts) from None

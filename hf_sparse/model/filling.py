@@ -56,7 +56,12 @@ def fill(
             dtype = arrival.lazy.spec.dtype if tensor.is_meta else tensor.dtype
             own = list(dict.fromkeys(slots[key] for key in names if key in slots))
             if own and own[0].is_compressed:
-                tensor = nn.Parameter(torch.empty(tensor.shape, dtype=dtype, device="meta"))
+                like = torch.empty_strided(
+                    tensor.shape, tensor.stride(), dtype=dtype, device="meta"
+                )
+                # Only a tensor on a device keeps its strides, as for channels_last.
+                is_usual = own[0].arrangement.strides is None
+                tensor = nn.Parameter(like if is_usual else torch.empty_like(like, device=place))
                 for slot in own:
                     slot.restore(tensor)
             can_hold = all(key in slots and key not in unfit for key in names)
@@ -97,13 +102,12 @@ def _for_slots(
     found, transposed = arrival.compressed, slots[0].is_transposed
     if found is None or any(slot.is_transposed != transposed for slot in slots):
         return None
-    is_as_held = found.dense_spec(transposed).shape == arrival.lazy.spec.shape
-    if is_as_held and arrival.transposed == transposed:
+    if found.entry.matrix.shape == slots[0].held_shape and arrival.transposed == transposed:
         # A view of the file would change, or crash, if the file were written again.
         payloads = {p: lazy.read().to(device, copy=True) for p, lazy in found.parts.items()}
         return found.entry.holding(payloads)
-    dense = arrival.lazy.read().to(device)
-    return encode(name, dense.mT if transposed else dense, found.entry.format, is_strict=False)
+    matrix = slots[0].arrangement.to_held(arrival.lazy.read().to(device))
+    return encode(name, matrix, found.entry.format, is_strict=False)
 
 
 def _assign(model: nn.Module, names: list[str], empty: torch.Tensor, value: torch.Tensor) -> None:

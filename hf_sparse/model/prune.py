@@ -89,7 +89,7 @@ def prune(
         )
     choice = Settings(targets=targets, ignore=ignore)
     plan = plan_pruning(model, pattern, choice)
-    for text in unmatched_patterns(model, choice):
+    for text in unmatched_patterns(model, choice, only_linear=True):
         warn(text)
 
     place = None if device is None else torch.device(device)

@@ -132,8 +132,8 @@ def report(model: nn.Module) -> Report:
 
 def _note(slot: Slot | None) -> str:
     if slot is None:
-        return "not a Linear layer"
-    return why_dense(slot) or ("embedding" if slot.is_embedding else "")
+        return "not a layer's weight, or too small"
+    return why_dense(slot) or ("embedding" if slot.is_table else "")
 
 
 def sparsity_of(tensor: torch.Tensor) -> float | None:
@@ -159,7 +159,7 @@ def _compressed_row(name: str, slot: Slot) -> LayerReport:
         compressed.nbytes,
         compressed.shape.numel() * compressed.dtype.itemsize,
         f"runs exact: {reason}" if (reason := slot.module.why_exact()) else "",
-        slot.module.route(slot.attribute) if is_here else None,
+        slot.route if is_here else None,
     )
 
 

@@ -1,7 +1,8 @@
 """The registry of layer kinds, which tells `Slot` what it can compress in a module, and how.
 
-Linear and Embedding are registered here, and each host registers its own. The smallest kind names
-only a class, whose forward method then runs unchanged on a weight that decodes on use:
+Linear, Embedding and the convolutions are registered here, and each host registers its own. Any
+other module is of `UnknownKind`. The smallest kind names only a class, whose forward method then
+runs unchanged on a weight that decodes on use:
 
     @register
     class PatchKind(LayerKind):
@@ -15,9 +16,11 @@ import torch
 from torch import nn
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
+from hf_sparse.nn import unknown
+from hf_sparse.nn.decoding import DecodingConvolution, DecodingModule
 from hf_sparse.nn.embedding import CompressedEmbedding
 from hf_sparse.nn.layers import CompressedLinear
-from hf_sparse.nn.module import CompressedModule, DecodingModule, joined_class
+from hf_sparse.nn.module import CompressedModule, joined_class
 
 
 class LayerKind:
@@ -29,6 +32,7 @@ class LayerKind:
     dense_class: type[nn.Module]
     is_linear = False  # A linear layer multiplies its input by one matrix, called `weight`.
     is_embedding = False  # An embedding looks up rows of one matrix, called `weight`.
+    is_pruned_by_default = True  # Otherwise only `targets` that name it have it pruned.
 
     def matches(self, module: nn.Module) -> bool:
         """Returns whether `module` is of this kind. Override it if no one class marks the kind."""
@@ -54,6 +58,10 @@ class LayerKind:
 _Kind = TypeVar("_Kind", bound=type[LayerKind])
 
 _KINDS: list[LayerKind] = []
+_CONVOLUTIONS = (
+    *(nn.Conv1d, nn.Conv2d, nn.Conv3d),
+    *(nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
+)
 
 
 def register(kind: _Kind) -> _Kind:
@@ -65,24 +73,65 @@ def register(kind: _Kind) -> _Kind:
     return kind
 
 
-def kind_of(module: nn.Module) -> LayerKind | None:
-    """Returns the kind of a dense or compressed module, or None if no kind matches it."""
-    for kind in _KINDS:
-        if kind.matches(module):
-            return kind
-    return None
+def kind_of(module: nn.Module) -> LayerKind:
+    """Returns the kind of a dense or compressed module."""
+    return next(kind for kind in _KINDS if kind.matches(module))
+
+
+@register
+class UnknownKind(LayerKind):
+    """The kind of any module that no other claims. Its own code reads its large weights."""
+
+    dense_class = nn.Module
+    is_pruned_by_default = False
+
+    def weight_names(self, module: nn.Module) -> Sequence[str]:
+        if isinstance(module, torch.jit.ScriptModule):  # Its parameters are not Python's.
+            return ()
+        names = [name for name, own in module._parameters.items() if unknown.is_large(own)]
+        if not isinstance(module, CompressedModule):
+            return names
+        names += module._held
+        return [name for name in dict.fromkeys([*module._dense_order, *names]) if name in names]
+
+    def compressed_class(self, module: nn.Module) -> type[CompressedModule] | None:
+        # A recurrent layer lists its weights apart, for cuDNN to move them into one buffer.
+        if isinstance(module, nn.RNNBase):
+            return None
+        # The name stays, since device maps and wrapping policies know a model's blocks by it.
+        return joined_class(DecodingModule, type(module), type(module).__name__)
+
+
+@register
+class ConvolutionKind(LayerKind):
+    """The kind of torch's convolutions, the transposed ones too, and of their subclasses."""
+
+    is_pruned_by_default = False
+
+    def matches(self, module: nn.Module) -> bool:
+        return isinstance(module, _CONVOLUTIONS)
+
+    def weight_names(self, module: nn.Module) -> Sequence[str]:
+        """Under a parametrization it has none, and a module of `UnknownKind` holds the weight."""
+        weight = module._parameters.get("weight")
+        is_own = weight is not None and not nn.parameter.is_lazy(weight)
+        return ("weight",) if is_own or isinstance(module, CompressedModule) else ()
+
+    def compressed_class(self, module: nn.Module) -> type[CompressedModule] | None:
+        own = type(module)
+        return joined_class(DecodingConvolution, own, f"Compressed{own.__name__}")
 
 
 @register
 class LinearKind(LayerKind):
-    """The kind of `nn.Linear`. A subclass stays dense, since it may compute something else."""
+    """The kind of `nn.Linear`. A subclass keeps its own forward method."""
 
     dense_class = nn.Linear
     is_linear = True
 
     def compressed_class(self, module: nn.Module) -> type[CompressedModule] | None:
         is_plain = type(module) in (nn.Linear, NonDynamicallyQuantizableLinear)
-        return CompressedLinear if is_plain else None
+        return CompressedLinear if is_plain else super().compressed_class(module)
 
 
 @register

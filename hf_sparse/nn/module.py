@@ -11,14 +11,15 @@ from torch import nn
 from hf_sparse.backend import check_placement
 from hf_sparse.errors import warn
 from hf_sparse.formats import CompressedTensor, Stored
+from hf_sparse.nn.arrangement import Arrangement
+from hf_sparse.nn.arrangement import to_dense as to_dense
 from hf_sparse.nn.binding import Binding
-from hf_sparse.nn.functional import DECODE
 from hf_sparse.nn.loading import load_module
 from hf_sparse.nn.marker import MARKER, make_marker
 from hf_sparse.nn.state import payload_name as payload_name
 from hf_sparse.nn.traced import TracedWeight
 from hf_sparse.nn.weight import LazyWeight
-from hf_sparse.nn.writing import Reference, Tie, assign, hand_over, tie_of, to_dense, track
+from hf_sparse.nn.writing import Reference, Tie, assign, hand_over, tie_of, track
 from hf_sparse.torch_internals import is_any_autocast_enabled
 
 
@@ -38,11 +39,15 @@ class CompressedModule(nn.Module):
     them.
     """
 
-    transposed: bool  # It is true if the dense module's weights are [..., inputs, outputs].
+    # It is true if the dense weights are [..., inputs, outputs]. A `DecodingModule` lacks it, since
+    # a convolution has an attribute of this name.
+    transposed: bool
     matmul: str
     _dense_class: type[nn.Module]
     _held: dict[str, Stored]
     _payload_names: dict[str, tuple[tuple[str, str], ...]]
+    _dense_order: tuple[str, ...] = ()  # These are the names of the dense module's parameters.
+    _arrangements: Mapping[str, Arrangement] = MappingProxyType({})
     _bindings: Mapping[str, Binding | None] = MappingProxyType({})
     _ties: Mapping[str, Tie] = MappingProxyType({})
 
@@ -52,6 +57,20 @@ class CompressedModule(nn.Module):
     def compute_dtype(self) -> torch.dtype:
         """Returns the dtype that the dense module's weights would have by now."""
         return self._parameters[MARKER].dtype  # type: ignore[union-attr]
+
+    def dtype_of(self, name: str) -> torch.dtype:
+        return self.compute_dtype
+
+    def can_hold_dtype(self, dtype: torch.dtype) -> bool:
+        """Returns whether one weight can take this dtype while the others keep theirs."""
+        return len(self._held) == 1 or dtype == self.compute_dtype
+
+    def arrangement(self, name: str) -> Arrangement:
+        # A module that an earlier release pickled has only `transposed`.
+        return self._arrangements.get(name) or Arrangement(self.transposed)
+
+    def arrange(self, name: str, arrangement: Arrangement) -> None:
+        self._arrangements = {**self._arrangements, name: arrangement}
 
     @property
     def is_frozen(self) -> bool:
@@ -91,22 +110,18 @@ class CompressedModule(nn.Module):
             self._bindings = {**self._bindings, name: binding}
         return binding, payloads
 
-    def route(self, name: str) -> str:
-        """Returns the name of the route that one token takes, as torch is set now."""
-        raise NotImplementedError
-
     def dense_weight(self, name: str) -> torch.Tensor:
         """Returns a tensor that stands for the dense weight, and decodes on use."""
         if name not in self._held:
             return nn.Module.__getattr__(self, name)  # type: ignore[return-value]
-        stored = self.stored(name)
+        stored, dtype, arrangement = self.stored(name), self.dtype_of(name), self.arrangement(name)
         if torch.compiler.is_compiling():
-            dense = to_dense(stored.decompress(), self.compute_dtype, self.transposed)
+            dense = arrangement.to_dense(stored.decompress(), dtype)
             # Without dynamo, as in `torch.export`, a traced tensor cannot change its class.
             return (
                 dense.as_subclass(TracedWeight) if torch.compiler.is_dynamo_compiling() else dense
             )
-        weight = LazyWeight(Reference(stored, self.compute_dtype, self.transposed, True))
+        weight = LazyWeight(Reference(stored, dtype, arrangement, True))
         weight.on_freeze = self.freeze_weights
         return weight
 
@@ -114,7 +129,7 @@ class CompressedModule(nn.Module):
         if name not in self.__dict__.get("_held", ()):
             super().__setattr__(name, value)
         elif self._can_share(name, value):  # That ties the two, or ends a `weight += x`.
-            hand_over([(self, name)], value.reference.stored, value.dtype)
+            hand_over([(self, name)], value.reference.stored, value.dtype, value)
         else:
             assign(self, name, value)
 
@@ -125,12 +140,14 @@ class CompressedModule(nn.Module):
             super().register_parameter(name, param)
 
     def _can_share(self, name: str, value: object) -> bool:
+        own = self.arrangement(name)
         return (
             isinstance(value, LazyWeight)
             and value.reference.is_parameter
-            and value.reference.transposed == self.transposed
-            and value.dim() == len(self._held[name].matrix.shape)
-            and value.dtype == self.compute_dtype
+            and value.reference.arrangement.transposed == own.transposed
+            and value.dim() == len(own.dense_shape(self._held[name].matrix.shape))
+            and value.reference.stored.shape == own.held_shape(value.shape)
+            and value.dtype == self.dtype_of(name)
             and not value.is_meta
         )
 
@@ -202,18 +219,6 @@ class CompressedModule(nn.Module):
         if recipe is None:
             return super().__reduce_ex__(protocol)
         return _new_module, tuple(recipe), self.__getstate__()
-
-
-class DecodingModule(CompressedModule):
-    """A base that leaves a module's forward method as it is, and decodes each weight on use."""
-
-    def __getattr__(self, name: str) -> Any:
-        if name in self.__dict__.get("_held", ()):
-            return self.dense_weight(name)
-        return super().__getattr__(name)
-
-    def route(self, name: str) -> str:
-        return DECODE
 
 
 class ClassRecipe(NamedTuple):

@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 
 import torch
 
+from hf_sparse.nn.rows import decode_view, gather, reads_nothing
 from hf_sparse.nn.writing import Reference
 from hf_sparse.torch_internals import (
     disabled_torch_function,
@@ -23,6 +24,9 @@ from hf_sparse.torch_internals import (
 )
 
 Steps = tuple[Callable[[Any], Any], ...]  # They lead from the whole weight to a view of it.
+
+
+_requires_grad: Any = torch.Tensor.requires_grad.__get__  # type: ignore[attr-defined]
 
 
 def _refuse(what: str) -> NoReturn:
@@ -40,12 +44,32 @@ class _Address:
         raise RuntimeError("A compressed weight has no dense memory. Use weight.clone().")
 
 
+class _Untrained(torch.autograd.Function):
+    """Its result requires a gradient as far as torch can tell, and that gradient is dropped."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(anchor: torch.Tensor, reference: Reference) -> torch.Tensor:
+        return LazyWeight(reference)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        pass
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[None, None]:
+        return None, None
+
+
 class LazyWeight(torch.Tensor):
     """A whole compressed weight, or a view of one."""
 
     reference: Reference
     _steps: Steps
+    _is_reinterpreted = False  # It is true once any step has changed the dtype.
     on_freeze: Callable[[], object] | None = None
+    grad_fn, is_leaf = None, True
 
     __torch_function__ = disabled_torch_function
 
@@ -55,10 +79,8 @@ class LazyWeight(torch.Tensor):
     ) -> "LazyWeight":
         """For a view, `like` is a meta tensor with its dtype, shape and strides."""
         if like is None:
-            *stack, outputs, inputs = reference.stored.shape
-            matrix = (inputs, outputs) if reference.transposed else (outputs, inputs)
             with torch.inference_mode(False):
-                like = torch.empty((*stack, *matrix), dtype=reference.dtype, device="meta")
+                like = reference.arrangement.empty(reference.stored.shape, reference.dtype)
         # Autograd refuses to record an inference tensor as the view of an ordinary one.
         with torch.inference_mode(like.is_inference()):
             weight = make_wrapper_subclass(
@@ -67,6 +89,23 @@ class LazyWeight(torch.Tensor):
             )  # fmt: skip
         weight.reference, weight._steps = reference, steps
         return weight
+
+    def seeming_trainable(self) -> "LazyWeight":
+        """Returns the whole weight as one that torch's own ops take to require a gradient.
+
+        For a strided batch, matmul chooses mm or bmm by that, and those round differently. It is
+        no leaf, since autocast would keep a dense copy of each leaf.
+        """
+        with torch.inference_mode(False), torch.enable_grad():
+            anchor = torch.empty(0, device="cpu", requires_grad=True)
+            weight = _Untrained.apply(anchor, self.reference)
+        weight.on_freeze = self.on_freeze
+        return weight
+
+    def seeming_a_parameter(self) -> "LazyWeight":
+        """Makes `isinstance(weight, nn.Parameter)` true, as torch does for a tensor subclass."""
+        self._is_param = True
+        return self
 
     @property
     def _is_hf_initialized(self) -> bool:
@@ -82,7 +121,13 @@ class LazyWeight(torch.Tensor):
         return not self._steps
 
     def decode(self) -> torch.Tensor:
-        return self._taken_from(self.reference.decode())
+        part = self._decode_alone()
+        return self._taken_from(self.reference.decode()) if part is None else part
+
+    def _decode_alone(self) -> torch.Tensor | None:
+        """Returns a small view's values without decoding the rest, and None for any other."""
+        is_part = self._steps and not self._is_reinterpreted
+        return decode_view(self.reference, self) if is_part else None
 
     def _taken_from(self, whole: torch.Tensor) -> torch.Tensor:
         return functools.reduce(lambda tensor, step: step(tensor), self._steps, whole)
@@ -104,6 +149,9 @@ class LazyWeight(torch.Tensor):
             return result
         if op.is_view and isinstance(args[0], cls):
             return args[0]._view(lambda tensor: op(tensor, *args[1:], **kwargs))
+        if args and isinstance(args[0], cls) and args[0].is_whole and not kwargs:
+            rows = gather(args[0].reference, op, args)
+            return cls._run(op, args, kwargs) if rows is None else rows
         return cls._run(op, args, kwargs)
 
     @classmethod
@@ -117,10 +165,21 @@ class LazyWeight(torch.Tensor):
         wholes: dict[object, torch.Tensor] = {}  # Views of one weight must share one decoded copy.
         plain: dict[int, torch.Tensor] = {}
 
-        def decoded(weight: LazyWeight) -> torch.Tensor:
+        def values(weight: LazyWeight) -> torch.Tensor:
+            if reads_nothing(op, args):
+                return torch.empty_like(weight._like(), device=weight.device)
+            if not written and (part := weight._decode_alone()) is not None:
+                return part
             if (key := weight.reference.key) not in wholes:
                 wholes[key] = weight.reference.decode(to_write=bool(written))
-            return plain.setdefault(id(weight), weight._taken_from(wholes[key]))
+            return weight._taken_from(wholes[key])
+
+        def decoded(weight: LazyWeight) -> torch.Tensor:
+            tensor = plain.setdefault(id(weight), values(weight))
+            # Under inference_mode, matmul arrives whole, and has yet to choose its kernel.
+            if torch.is_inference_mode_enabled() and not written and _requires_grad(weight):
+                return tensor.detach().requires_grad_()
+            return tensor
 
         plain_args, plain_kwargs = tree_map_only(cls, decoded, (args, kwargs))
         result = op(*plain_args, **plain_kwargs)
@@ -137,16 +196,21 @@ class LazyWeight(torch.Tensor):
         """Views are lazy too, or `weight[0] = 0` would write to a temporary."""
         like, reference, steps = take(self._like()), self.reference.for_view(), (*self._steps, take)
         if isinstance(like, torch.Tensor):
-            return LazyWeight(reference, steps, like)
+            return self._derive(reference, steps, like)
         reference = reference.decoding_once()  # Or a loop over the rows would decode all for each.
         return [
-            LazyWeight(reference, (*steps, operator.itemgetter(i)), piece)
+            self._derive(reference, (*steps, operator.itemgetter(i)), piece)
             for i, piece in enumerate(like)
         ]
 
+    def _derive(self, reference: Reference, steps: Steps, like: torch.Tensor) -> "LazyWeight":
+        view = LazyWeight(reference, steps, like)
+        view._is_reinterpreted = self._is_reinterpreted or like.dtype != self.dtype or like.is_neg()
+        return view
+
     @property
     def data(self) -> torch.Tensor:
-        return LazyWeight(self.reference.for_view(), self._steps, self._like())
+        return self._derive(self.reference.for_view(), self._steps, self._like())
 
     @data.setter
     def data(self, value: torch.Tensor) -> None:

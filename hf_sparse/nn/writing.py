@@ -20,6 +20,7 @@ from hf_sparse.backend import check_placement
 from hf_sparse.bits.views import Spec, count_nonzero, dtype_name, have_same_bits, matrix_shape
 from hf_sparse.errors import FormatError
 from hf_sparse.formats import AUTO, FORMATS, CompressedTensor, try_compress
+from hf_sparse.nn.arrangement import Arrangement
 from hf_sparse.nn.functional import FUSED
 from hf_sparse.torch_internals import never_compiled
 
@@ -55,16 +56,6 @@ def was_assigned(tensor: torch.Tensor) -> bool:
     return tensor in _ASSIGNED
 
 
-def transpose(matrices: torch.Tensor) -> torch.Tensor:
-    return matrices.mT.clone(memory_format=torch.contiguous_format)
-
-
-def to_dense(decoded: torch.Tensor, dtype: torch.dtype, transposed: bool = False) -> torch.Tensor:
-    """Returns a decoded weight in the dtype and orientation that the dense module gives it."""
-    decoded = decoded if decoded.dtype == dtype else decoded.to(dtype)
-    return transpose(decoded) if transposed else decoded
-
-
 class Reference:
     """The weight that a lazy tensor stands for.
 
@@ -73,9 +64,13 @@ class Reference:
     """
 
     def __init__(
-        self, stored: CompressedTensor, dtype: torch.dtype, transposed: bool, is_parameter: bool
+        self,
+        stored: CompressedTensor,
+        dtype: torch.dtype,
+        arrangement: Arrangement,
+        is_parameter: bool,
     ) -> None:
-        self.stored, self.dtype, self.transposed = stored, dtype, transposed
+        self.stored, self.dtype, self.arrangement = stored, dtype, arrangement
         self.is_parameter = is_parameter
         self._decodes_once = False
         self._decoded: tuple[CompressedTensor, torch.Tensor] | None = None
@@ -85,16 +80,23 @@ class Reference:
     def for_view(self) -> "Reference":
         if not self.is_parameter:
             return self
-        return Reference(self.stored, self.dtype, self.transposed, is_parameter=False)
+        return Reference(self.stored, self.dtype, self.arrangement, is_parameter=False)
 
     @property
-    def key(self) -> tuple[int, torch.dtype, bool]:
+    def key(self) -> tuple[int, torch.dtype, Arrangement]:
         """Returns what is equal for two references that decode to the same tensor."""
-        return id(_first(self.stored)), self.dtype, self.transposed
+        return id(_first(self.stored)), self.dtype, self.arrangement
+
+    @property
+    def decodes_in_parts(self) -> bool:
+        """Returns whether some rows can be decoded alone, and it would save work to do so."""
+        stored = self.stored
+        is_plain = stored.scaling is None and stored.is_current and stored.device.type != "meta"
+        return is_plain and self.arrangement.keeps_order and not self._decodes_once
 
     def decoding_once(self) -> "Reference":
         """Returns a reference that keeps its decoded weight, for many views to share."""
-        reference = Reference(self.stored, self.dtype, self.transposed, is_parameter=False)
+        reference = Reference(self.stored, self.dtype, self.arrangement, is_parameter=False)
         reference._decodes_once = True
         return reference
 
@@ -102,7 +104,7 @@ class Reference:
         stored = self.stored
         if self._decoded is not None and self._decoded[0] is stored and not to_write:
             return self._decoded[1]
-        dense = to_dense(stored.decompress(), self.dtype, self.transposed)
+        dense = self.arrangement.to_dense(stored.decompress(), self.dtype)
         self._decoded = (stored, dense) if self._decodes_once and not to_write else None
         return dense
 
@@ -116,6 +118,8 @@ class Reference:
 
     def write(self, dense: torch.Tensor) -> None:
         """Does what a write in place does: every alias of the weight gets the new values."""
+        if self.arrangement.shape is not None:  # Such a write never changes the strides.
+            dense = self.arrangement.to_dense(dense.contiguous(), dense.dtype)
         self._change(dense, _shares_memory, lambda reference: True)
 
     def set_data(self, dense: torch.Tensor) -> None:
@@ -139,12 +143,13 @@ class Reference:
         ]
         ties = {module._ties.get(name) for module, name in holders} - {None}
         holders += [(m, n) for m, n in weights if m._ties.get(n) in ties and is_offloaded(m)]
-        if all(module.compute_dtype != self.dtype for module, _ in holders):
+        if all(module.dtype_of(name) != self.dtype for module, name in holders):
             _refuse_stale()
-        new = _give(holders, dense, self.transposed)
+        new = _give(holders, dense, self.arrangement)
         for reference in references:
             if follows(reference) and is_shared(reference.stored, old):
                 reference.stored = new
+                reference.arrangement = reference.arrangement.fitting(dense)
                 reference.dtype = dense.dtype if reference.dtype == dtype else reference.dtype
 
 
@@ -155,20 +160,25 @@ def assign(module: Any, name: str, value: Any) -> None:
     Two modules that are given the same tensor end up tied.
     """
     earlier = _ASSIGNED.get(value) if isinstance(value, torch.Tensor) else None
+    arrangement = module.arrangement(name)
     if (
         earlier is not None
-        and earlier.transposed == module.transposed
+        and earlier.arrangement.transposed == arrangement.transposed
+        and earlier.stored.shape == arrangement.held_shape(value.shape)
         and earlier.stored.device == value.device
         and have_same_bits(earlier.decode(), value.detach())
     ):
-        _check_value(value, module.stored(name), [(module, name)])
-        hand_over([(module, name)], earlier.stored, value.dtype)
+        _check_value(value, [(module, name)])
+        hand_over([(module, name)], earlier.stored, value.dtype, value)
         return
-    stored = _give([(module, name)], value, module.transposed)
-    _ASSIGNED[value] = Reference(stored, value.dtype, module.transposed, is_parameter=True)
+    stored = _give([(module, name)], value, arrangement)
+    _ASSIGNED[value] = Reference(stored, value.dtype, module.arrangement(name), is_parameter=True)
 
 
-def hand_over(holders: Holders, stored: CompressedTensor, dtype: torch.dtype) -> None:
+def hand_over(
+    holders: Holders, stored: CompressedTensor, dtype: torch.dtype, like: torch.Tensor | None = None
+) -> None:
+    """With `like`, a folded weight also takes that tensor's shape and strides."""
     if any(is_offloaded_with_parent(module) for module, _ in holders):
         raise RuntimeError(
             "This compressed layer is offloaded as part of a larger module, so a write to it would "
@@ -176,6 +186,8 @@ def hand_over(holders: Holders, stored: CompressedTensor, dtype: torch.dtype) ->
         )
     for module, name in holders:
         module.hold(name, stored, dtype)
+        if like is not None:
+            module.arrange(name, module.arrangement(name).fitting(like))
         keep_onloaded(module)
 
 
@@ -203,31 +215,32 @@ def _refuse_stale() -> NoReturn:
     )
 
 
-def _give(holders: Holders, dense: Any, transposed: bool) -> CompressedTensor:
+def _give(holders: Holders, dense: Any, arrangement: Arrangement) -> CompressedTensor:
     """Returns what the holders have now. If it raises, they have what they had."""
     old = holders[0][0].stored(holders[0][1])
-    _check_value(dense, old, holders)
+    _check_value(dense, holders)
     # Parameters that are made in inference mode could not take part in training later.
     with torch.inference_mode(False), torch.no_grad():
         is_fused = any(module.matmul == FUSED for module, _ in holders)
         values = dense.detach().clone() if type(dense.data) is not torch.Tensor else dense.detach()
-        new = _encode_again(values.mT if transposed else values, old, is_fused)
+        new = _encode_again(arrangement.to_held(values), old, is_fused)
         for part, payload in new.payloads.items():
             new.payloads[part] = nn.Parameter(payload.detach(), requires_grad=False)
-    hand_over(holders, new, dense.dtype)
+    hand_over(holders, new, dense.dtype, dense)
     return new
 
 
-def _check_value(dense: object, old: CompressedTensor, holders: Holders) -> None:
-    remedy = "Call model.dequantize() first."
+def _check_value(dense: object, holders: Holders) -> None:
+    (module, name), remedy = holders[0], "Call model.dequantize() first."
+    axes = len(module.arrangement(name).dense_shape(module.stored(name).shape))
     if not isinstance(dense, torch.Tensor):
         raise TypeError(f"A compressed weight cannot be set to {type(dense).__name__}. {remedy}")
-    if dense.is_meta or dense.dim() != len(old.shape) or not dense.is_floating_point():
+    if dense.is_meta or dense.dim() != axes or not dense.is_floating_point():
         raise RuntimeError(
-            f"A compressed weight takes float values with {len(old.shape)} axes, not "
+            f"A compressed weight takes float values with {axes} axes, not "
             f"{Spec(dense.dtype, tuple(dense.shape))} on {dense.device}. {remedy}"
         )
-    if any(len(own._held) > 1 and own.compute_dtype != dense.dtype for own, _ in holders):
+    if not all(own.can_hold_dtype(dense.dtype) for own, _ in holders):
         raise RuntimeError(
             f"The compressed weights of one module share a dtype, so one alone cannot become "
             f"{dtype_name(dense.dtype)}. Cast the whole module with .to(dtype)."

@@ -6,10 +6,10 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from hf_sparse.nn.arrangement import transpose
 from hf_sparse.nn.kinds import LayerKind, register
 from hf_sparse.nn.layers import CompressedLayer
 from hf_sparse.nn.module import CompressedModule
-from hf_sparse.nn.writing import transpose
 
 
 class CompressedConv1D(CompressedLayer, Conv1D):
@@ -27,7 +27,7 @@ class CompressedConv1D(CompressedLayer, Conv1D):
 
 @register
 class Conv1DKind(LayerKind):
-    """The kind of Conv1D. A subclass stays dense, since it may compute something else."""
+    """The kind of Conv1D. A subclass keeps its own forward method."""
 
     dense_class = Conv1D
     is_linear = True
@@ -36,4 +36,4 @@ class Conv1DKind(LayerKind):
         return True
 
     def compressed_class(self, module: nn.Module) -> type[CompressedModule] | None:
-        return CompressedConv1D if type(module) is Conv1D else None
+        return CompressedConv1D if type(module) is Conv1D else super().compressed_class(module)

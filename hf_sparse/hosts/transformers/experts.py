@@ -219,7 +219,8 @@ class ExpertsKind(LayerKind):
     """The kind of any module that follows Transformers' interface for experts."""
 
     def matches(self, module: nn.Module) -> bool:
-        return {"has_gate", "is_transposed", "num_experts"} <= vars(module).keys()
+        has_interface = {"has_gate", "is_transposed", "num_experts"} <= vars(module).keys()
+        return has_interface and bool(self.weight_names(module))
 
     def weight_names(self, module: nn.Module) -> list[str]:
         held, dense = vars(module).get("_held", ()), module._parameters

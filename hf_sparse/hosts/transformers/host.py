@@ -14,9 +14,8 @@ from hf_sparse.hosts.transformers.quantizer import SparseQuantizer
 from hf_sparse.hosts.transformers.ties import tie_payloads, untie
 from hf_sparse.hub.origin import origin_of, public_name
 from hf_sparse.model.host import Host, register_host
-from hf_sparse.model.selection import linear_layers
 from hf_sparse.model.settings import Settings
-from hf_sparse.nn.slots import compressed_slots
+from hf_sparse.nn.slots import compressed_slots, weight_slots
 
 _CLASSIFIER = re.compile(r"(classifier|classification_head|score)\.")
 
@@ -30,17 +29,21 @@ class TransformersHost(Host):
 
     def heads(self, model: PreTrainedModel) -> dict[nn.Module, bool]:
         in_base = {id(module) for module in model.base_model.modules()}
-        outside = {k: m for k, m in linear_layers(model).items() if id(m) not in in_base}
-        classifiers = [layer for key, layer in outside.items() if _CLASSIFIER.search(key)]
+        outside = {k: s for k, s in weight_slots(model).items() if id(s.module) not in in_base}
+        classifiers = [
+            s.module for k, s in outside.items() if _CLASSIFIER.search(k) and not s.is_embedding
+        ]
         head = model.get_output_embeddings()
         for_tokens = [] if head is None else list(head.modules())
-        for_tasks = [*classifiers, *list(outside.values())[-1:]]
+        for_tasks = [*classifiers, *[s.module for s in outside.values() if s.is_linear][-1:]]
         return dict.fromkeys(for_tasks, False) | dict.fromkeys(for_tokens, True)
 
     def declared_ties(self, model: PreTrainedModel) -> Mapping[str, str]:
         return getattr(model, "all_tied_weights_keys", {})
 
     def why_unfit(self, model: PreTrainedModel, weight: str) -> str | None:
+        if isinstance(model.get_submodule(weight.rpartition(".")[0]), PreTrainedModel):
+            return "a whole model holds it, and Transformers goes by that model's class"
         is_rewritten = weight.endswith(_REWRITTEN.get(model.config.model_type, ()))
         return "the model rescales it in place" if is_rewritten else None
 

@@ -81,7 +81,7 @@ def has_compressed_ends(checkpoint: Checkpoint) -> bool:
     ends = {
         name
         for name, slot in weight_slots(model).items()
-        if slot.is_embedding or slot.module is model.get_output_embeddings()
+        if slot.is_table or slot.module is model.get_output_embeddings()
     }
     compressed = (key for key, lazy in checkpoint.tensors.items() if lazy.format)
     return any(checkpoint.outline.renamed(key) in ends for key in compressed)

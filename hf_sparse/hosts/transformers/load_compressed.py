@@ -103,7 +103,7 @@ def _place_source_tensors(model: PreTrainedModel, contents: Contents, arrivals: 
         return (
             key in weights
             and transposed == (key in contents.transposed)
-            and weights[key].dense_spec(transposed).shape == tensors[key].spec.shape
+            and weights[key].entry.matrix.shape == slots[name].held_shape
             and tensors[key].spec.shape == tuple(slots[name].weight.shape)
         )
 

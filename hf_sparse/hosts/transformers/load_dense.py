@@ -93,7 +93,7 @@ class CompressWeights(ConversionOps):
             return {name: weight}  # Its shape is checked with the other dense tensors'.
         target = self.targets[name]
         slots = [self.targets[key].slot for key in target.group]
-        if any(map(is_sharded, slots)) and any(slot.is_embedding for slot in slots):
+        if any(map(is_sharded, slots)) and any(s.is_embedding or s.runs_own_forward for s in slots):
             return self._leave_dense(name, weight, slots, SHARDED)
         empty: Any = target.slot.weight
         expected = (empty.to_local() if is_sharded(target.slot) else empty).shape
@@ -104,8 +104,11 @@ class CompressWeights(ConversionOps):
 
         matrix = self._pruned_matrix(name, weight, target)
         fused = self._matmul == FUSED and any(slot.is_linear for slot in slots)
-        if (compressed := encode(name, matrix, target.format, target.is_strict, fused)) is None:
-            pruned = (matrix.mT if target.slot.is_transposed else matrix).contiguous()
+        compressed = encode(name, matrix, target.format, target.is_strict, fused, target.may_grow)
+        if compressed is None:
+            pruned = (
+                matrix.mT if target.slot.is_transposed else matrix.reshape(expected)
+            ).contiguous()
             return self._leave_dense(name, pruned, slots, why_no_gain(matrix.dtype))
         for slot in slots:
             note_dense(slot, None)
@@ -130,7 +133,7 @@ class CompressWeights(ConversionOps):
         if target.prune is not None and is_sharded(target.slot):
             why = "a rank cannot prune its own slice. Prune and save the model first."
             raise cannot_compress(name, why)
-        return self._pruner.prune(name, weight.mT if transposed else weight, target.prune)
+        return self._pruner.prune(name, target.slot.arrangement.to_held(weight), target.prune)
 
     @staticmethod
     def _leave_dense(name: str, weight: Any, slots: list[Slot], reason: str) -> dict[str, Any]:
@@ -147,6 +150,6 @@ class CompressWeights(ConversionOps):
 
 
 def _check_tied(weight: torch.Tensor, held: CompressedTensor, group: tuple[str, ...]) -> None:
-    decoded = held.decompress().to(weight.device)
+    decoded = held.decompress().to(weight.device).view(weight.shape)
     if not ((as_bits(decoded) == as_bits(weight)) | (decoded == weight)).all():
         raise untied_error(group)

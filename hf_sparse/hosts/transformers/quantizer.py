@@ -16,7 +16,7 @@ from hf_sparse.checkpoint.location import Location, open_shards
 from hf_sparse.checkpoint.payloads import Found, check_structures
 from hf_sparse.checkpoint.reader import SUFFIX, open_dense
 from hf_sparse.errors import CheckpointError
-from hf_sparse.formats import Spec
+from hf_sparse.formats import AUTO, Spec
 from hf_sparse.hosts.transformers import internals
 from hf_sparse.hosts.transformers.compressed_model import equip
 from hf_sparse.hosts.transformers.config import SparseConfig
@@ -181,8 +181,11 @@ class SparseQuantizer(SavingQuantizer):
         if self._op is None or param_name not in self._op.targets or not param.numel():
             return param.element_size()
         target, fused = self._op.targets[param_name], self.quantization_config.matmul == FUSED
-        shape = param.mT.shape if target.slot.is_transposed else param.shape
-        return estimated_nbytes(target, Spec(param.dtype, tuple(shape)), fused) / param.numel()
+        matrix = Spec(param.dtype, target.slot.arrangement.held_shape(param.shape))
+        # A weight that need not fit the format may get another, which can be larger.
+        formats = {target.format} if target.may_grow else {target.format, AUTO}
+        sizes = (estimated_nbytes(target._replace(format=own), matrix, fused) for own in formats)
+        return max(sizes) / param.numel()
 
     def adjust_max_memory(self, max_memory: dict[Any, Any]) -> dict[Any, Any]:
         """Keeps room to decode in, on each device that computes."""

@@ -19,7 +19,7 @@ from transformers.modeling_utils import remove_tied_weights_from_state_dict
 from transformers.pytorch_utils import id_tensor_storage
 
 from hf_sparse.checkpoint.checksums import make_table
-from hf_sparse.checkpoint.manifest import Dense, Manifest
+from hf_sparse.checkpoint.manifest import Dense, Folded, Manifest
 from hf_sparse.checkpoint.names import NOTICE, TABLE, is_bookkeeping
 from hf_sparse.checkpoint.payloads import payload_keys
 from hf_sparse.errors import CheckpointError
@@ -130,7 +130,10 @@ def _entries(model: PreTrainedModel) -> Manifest:
     entries: Manifest = {}
     for name, slot in weight_slots(model).items():
         if slot.is_compressed:
-            entries[name] = Stored.describing(slot.stored)
+            entry, shape = Stored.describing(slot.stored), slot.arrangement.shape
+            entries[name] = (
+                Folded.of(entry, shape) if shape and shape != entry.matrix.shape else entry
+            )
         elif reason := why_dense(slot):
             entries[name] = Dense(reason)
     return entries

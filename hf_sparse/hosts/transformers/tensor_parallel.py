@@ -16,7 +16,6 @@ from hf_sparse.model.dense_reasons import note_dense
 from hf_sparse.model.encoding import encode
 from hf_sparse.model.ties import compress_tied, tied_groups
 from hf_sparse.nn.functional import FUSED
-from hf_sparse.nn.module import to_dense
 from hf_sparse.nn.slots import Slot, weight_slots
 
 SHARDED = "its slice on this rank is not compressed"
@@ -42,7 +41,8 @@ def is_distributed(model: PreTrainedModel) -> bool:
 def follow_class_changes(model: PreTrainedModel) -> None:
     """Tensor parallelism wraps each module's forward method before its weight is compressed."""
     for slot in weight_slots(model).values():
-        slot.module.forward = functools.partial(_current_forward, slot.module)
+        if not slot.runs_own_forward:
+            slot.module.forward = functools.partial(_current_forward, slot.module)
 
 
 def _current_forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -56,9 +56,10 @@ class Reslicing:
         self._found = found
         # Transformers would take them to be missing, and fill them at random.
         self._hook = model.register_state_dict_post_hook(functools.partial(_hide, set(found)))
-        for name in found:
-            module = model.get_submodule(name.rpartition(".")[0])
-            internals.mark_initialized(module, getattr(module, "bias", None) is None)
+        slots = weight_slots(model)
+        for slot in (slots[name] for name in found):
+            if not slot.is_unknown:  # Such a module may have buffers that are yet to be computed.
+                internals.mark_initialized(slot.module, getattr(slot.module, "bias", None) is None)
 
     def finish(self, model: PreTrainedModel, matmul: str) -> None:
         from torch.distributed.tensor import DTensor
@@ -80,11 +81,11 @@ class Reslicing:
                 stored = upgrade(stored)
             stored = stored.to(device)
             if any(map(is_sharded, own)):
-                whole = to_dense(stored.decompress(), stored.dtype, own[0].is_transposed)
+                whole = own[0].arrangement.to_dense(stored.decompress(), stored.dtype)
                 piece: Any = DtensorShardOperation(empty).shard_tensor(whole)
                 del whole
                 sliced = None
-                if not any(slot.is_embedding for slot in own):
+                if not any(slot.is_embedding or slot.runs_own_forward for slot in own):
                     matrix = piece.mT if own[0].is_transposed else piece
                     format = AUTO if found.entry.scaling else found.entry.format
                     sliced = encode(name, matrix, format, is_strict=False, fused=matmul == FUSED)

@@ -92,7 +92,7 @@ def _slot_named(model: nn.Module, name: str) -> Slot:
 def _hold_alike(target: Slot, source: Slot) -> None:
     can_share = target.is_transposed == source.is_transposed
     if source.is_compressed and can_share and (target.is_compressed or target.is_replaceable):
-        stored, dtype = source.stored, source.module.compute_dtype
+        stored, dtype = source.stored, source.module.dtype_of(source.attribute)
         if not target.is_compressed:
             target.compress(stored, dtype, source.module.matmul)
         # accelerate brings an offloaded module's own payloads back by their names.
