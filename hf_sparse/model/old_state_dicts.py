@@ -1,6 +1,7 @@
-"""Lets a weight that is too small to compress take its value from an earlier version's payloads.
+"""Lets a weight that was left dense take its value from a state dict's payloads.
 
 Version 1 spent fewer bytes on a tiny matrix, so its "auto" compressed some that now stay dense.
+Other values may shrink where these did not, too.
 """
 
 import functools
@@ -9,19 +10,21 @@ from typing import Any
 from torch import nn
 
 from hf_sparse.errors import CheckpointError
-from hf_sparse.formats import PARTS, Spec
-from hf_sparse.model.dense_reasons import why_dense, why_no_gain
-from hf_sparse.nn.module import payload_name, to_dense
+from hf_sparse.formats import PARTS, Spec, Stored
+from hf_sparse.formats.table import PLAIN
+from hf_sparse.model.dense_reasons import EMBEDDING, HEAD, IGNORED, UNTARGETED, why_dense
+from hf_sparse.nn.loading import is_guard
 from hf_sparse.nn.slots import Slot, weight_slots
-from hf_sparse.nn.state import earlier_weight
+from hf_sparse.nn.state import identify, payload_name
+
+_BY_CHOICE = (EMBEDDING, HEAD, IGNORED, UNTARGETED)  # The same settings never gave these payloads.
 
 
 def accept_old_payloads(model: nn.Module) -> None:
     for slot in weight_slots(model).values():
-        if (reason := why_dense(slot)) and reason == why_no_gain(slot.weight.dtype):
-            # Payloads do not tell their dtype, and the model may be cast before they come.
-            weight = slot.weight.mT if slot.is_transposed else slot.weight
-            matrix = Spec(weight.dtype, tuple(weight.shape))
+        if (reason := why_dense(slot)) and reason not in _BY_CHOICE:
+            # Version 1 does not tell its dtype, and the model may be cast before the payloads come.
+            matrix = Spec(slot.weight.dtype, slot.held_shape)
             hook = functools.partial(_decode_payloads, slot.attribute, matrix)
             slot.module.register_load_state_dict_pre_hook(hook)
 
@@ -34,17 +37,20 @@ def _decode_payloads(
     prefix: str,
     *rest: Any,
 ) -> None:
-    """This load_state_dict hook leaves what is no whole weight for torch to report."""
-    name = prefix + attribute
+    """This load_state_dict hook leaves what is no whole weight for torch to report.
+
+    Pickles name this function, so it cannot move.
+    """
+    name, slot = prefix + attribute, Slot(module, attribute)
     keys = {part: key for part in PARTS if (key := payload_name(name, part)) in state_dict}
-    if not keys or getattr(state_dict.get(name), "ndim", 0) > 1:  # A guard has one axis.
+    if not keys or slot.is_compressed or (name in state_dict and not is_guard(state_dict[name])):
         return
+    given = {part: state_dict[key] for part, key in keys.items()}
     try:
-        old = earlier_weight(matrix, {part: state_dict[key] for part, key in keys.items()})
+        found = identify(given, Stored(PLAIN, matrix), slot.weight.dtype)
     except CheckpointError as error:
         raise RuntimeError(f"Cannot load {name}: {error}.") from None
-    if old is not None:
-        transposed = Slot(module, attribute).is_transposed
-        state_dict[name] = to_dense(old.decompress(), old.dtype, transposed)
+    if found is not None:
+        state_dict[name] = slot.arrangement.to_dense(found.decompress(), found.dtype)
         for key in keys.values():
             del state_dict[key]

@@ -1,19 +1,17 @@
-"""Finds a compressed weight in a state dict, in the current layout of its format or an earlier.
+"""Finds the compressed weight that a state dict's payloads hold, in any format and version.
 
-A state dict has no manifest, so the names of a weight's parts tell its layout. "auto" chooses by
-size, and sizes differ between versions. So a weight of an earlier version may be in another format
-than the one that the same settings give today, and is converted to that too.
+A state dict has no manifest. In version 1 the names of the parts tell the format, and since then
+the stamp at the end of `data` tells the format, the dtype and the shape.
 """
 
-import contextlib
 from collections.abc import Mapping
 
 import torch
 
-from hf_sparse.errors import CheckpointError, FormatError
-from hf_sparse.formats import DENSE, LAYOUTS, CompressedTensor, Spec, Stored, upgrade
+from hf_sparse.errors import CheckpointError
+from hf_sparse.formats import LAYOUTS, CompressedTensor, Spec, Stored
 
-_CONVERTED = "_hf_sparse_converted"
+NO_VALUES = "it is on the meta device, and has no values to convert or copy"
 
 Payloads = Mapping[str, torch.Tensor]
 
@@ -22,84 +20,62 @@ def payload_name(weight_name: str, part: str) -> str:
     return f"{weight_name}_{part}"
 
 
-def checked_payloads(
-    replaced: CompressedTensor, given: Payloads, assigns: bool
-) -> dict[str, torch.Tensor]:
-    """Returns `given` in the layout of `replaced`. Raises unless it is one whole, sound weight."""
-    held = Stored.describing(replaced)
-    stored = _earlier_layout(held, given) or _nearest_layout(held, given)
-    if strays := sorted(given.keys() - set(stored.parts)):
-        raise CheckpointError(
-            f"it has {', '.join(strays)}, but the parts of {held.format} version {stored.version} "
-            f"are {', '.join(stored.parts)}"
-        )
-    stored.check(_specs(given))
-    if stored == held:
-        if not any(own.is_meta for own in given.values()):
-            stored.check_structure({part: own.detach() for part, own in given.items()})
-        return dict(given)
-    if not held.is_current:
-        raise CheckpointError(
-            f"this model was pickled with {held.format} version {held.version}, and takes no other "
-            "until it is saved with save_pretrained() and loaded"
-        )
-    old = _checked_weight(stored, given)
-    try:
-        converted = upgrade(old, held.format).to(old.device).payloads
-    except FormatError:
-        raise CheckpointError(f"it is {old.format}, and does not fit {held.format}") from None
-    return _shared_if_tied(replaced, converted) if assigns else converted
+def identify(given: Payloads, like: Stored, dtype: torch.dtype) -> CompressedTensor | None:
+    """Returns the weight that `given` holds, or None if no layout has parts like these.
 
-
-def earlier_weight(matrix: Spec, given: Payloads) -> CompressedTensor | None:
-    """The weight of this dtype and shape that `given` holds, if it is in an earlier layout."""
-    stored = _earlier_layout(Stored(DENSE, matrix), given)
-    return None if stored is None else _checked_weight(stored, given)
-
-
-def _specs(given: Payloads) -> dict[str, Spec]:
-    return {part: Spec(own.dtype, tuple(own.shape)) for part, own in given.items()}
-
-
-def _earlier_layout(held: Stored, given: Payloads) -> Stored | None:
-    """The one, of any format, whose parts have exactly these names, dtypes and shapes."""
-    for format, version in LAYOUTS:
-        stored = held._replace(format=format, version=version)
-        if not stored.is_current and given.keys() == set(stored.parts):
-            with contextlib.suppress(CheckpointError):
-                stored.check(_specs(given))
-                return stored
+    It has the shape of `like`, its scaling or none, and its dtype or `dtype`. Raises
+    CheckpointError if the parts are those of a layout but their contents are not.
+    """
+    faults: dict[Stored, CheckpointError] = {}
+    for stored in _possible(like, dtype):
+        if _mismatch(stored, given):
+            continue
+        payloads = {part: given[part] for part in stored.parts}
+        if any(payload.is_meta for payload in payloads.values()):
+            if stored != like:
+                raise CheckpointError(NO_VALUES)
+            return stored.holding(payloads)
+        try:
+            stored.check_structure({part: own.detach() for part, own in payloads.items()})
+        except CheckpointError as fault:
+            faults[stored] = fault
+        else:
+            return stored.holding(payloads)
+    if like in faults or len(faults) == 1:
+        raise next(iter(faults.values()))
+    if faults:
+        raise CheckpointError(f"its data is damaged, or is not that of a matrix of {like.matrix}")
     return None
 
 
-def _nearest_layout(held: Stored, given: Payloads) -> Stored:
-    """The version of the held format that has most of these parts. On a tie, the latest."""
-    versions = sorted((version for name, version in LAYOUTS if name == held.format), reverse=True)
-    possible = [held._replace(version=version) for version in versions]
-    return max(possible, key=lambda own: len(given.keys() & set(own.parts)))
+def why_unidentified(given: Payloads, like: Stored) -> str:
+    """Returns what keeps `given` from being the layout that it is nearest to."""
+    possible = _possible(like, like.matrix.dtype)
+    nearest = min(possible, key=lambda stored: len(given.keys() - set(stored.parts)))
+    return str(_mismatch(nearest, given))
 
 
-def _checked_weight(stored: Stored, given: Payloads) -> CompressedTensor:
-    if any(own.is_meta for own in given.values()):
-        raise CheckpointError(f"it is version {stored.version}, and has no values to convert")
-    payloads = {part: given[part].detach() for part in stored.parts}
-    stored.check_structure(payloads)
-    return stored.holding(payloads)
+def _possible(like: Stored, dtype: torch.dtype) -> list[Stored]:
+    """Returns `like` first, and then the other versions of its format."""
+    possible = [like]
+    layouts = sorted(LAYOUTS, key=lambda layout: (layout[0] != like.format, -layout[1]))
+    for format, version in layouts:
+        scaled = like._replace(format=format, version=version)
+        unscaled = scaled._replace(scaling=None)
+        possible += [scaled, unscaled]
+        if version > 1:  # Without a stamp, one dtype could pass for another.
+            possible.append(unscaled._replace(matrix=Spec(dtype, like.matrix.shape)))
+    return list(dict.fromkeys(possible))
 
 
-def _shared_if_tied(
-    replaced: CompressedTensor, converted: dict[str, torch.Tensor]
-) -> dict[str, torch.Tensor]:
-    """A state dict lists a tied weight under each name, and one converted copy must serve them all.
-
-    The copy waits on the parameter that it replaces, which lasts only while another module has it.
-    """
-    notes = vars(replaced.ordered_payloads()[0])
-    earlier = notes.get(_CONVERTED)
-    if earlier and all(
-        earlier[part].device == own.device and torch.equal(earlier[part], own)
-        for part, own in converted.items()
-    ):
-        return earlier
-    notes[_CONVERTED] = converted
-    return converted
+def _mismatch(stored: Stored, given: Payloads) -> str | None:
+    if strays := sorted(given.keys() - set(stored.parts)):
+        return (
+            f"it has {', '.join(strays)}, but the parts of {stored.format} version "
+            f"{stored.version} are {', '.join(stored.parts)}"
+        )
+    try:
+        stored.check({part: Spec(own.dtype, tuple(own.shape)) for part, own in given.items()})
+    except CheckpointError as error:
+        return str(error)
+    return None

@@ -225,10 +225,11 @@ def test_a_state_dict_may_have_other_formats_than_auto_now_chooses(name, format,
     assert (set(formats(model).values()), digest(model)) == ({format}, HASHES[name])
 
 
-def test_a_state_dict_that_does_not_fit_the_format_is_refused(tmp_path):
+def test_a_state_dict_that_does_not_fit_the_format_gets_another(tmp_path):
     model = zeroed_and_compressed("huffman", tmp_path, format="2:4")
-    with pytest.raises(RuntimeError, match="Cannot load .*is huffman, and does not fit 2:4"):
-        model.load_state_dict(old_state_dict("huffman", hf_sparse.load(RELEASED / "huffman")))
+    model.load_state_dict(old_state_dict("huffman", hf_sparse.load(RELEASED / "huffman")))
+    assert "2:4" not in formats(model).values()
+    assert digest(model) == HASHES["huffman"]
 
 
 @pytest.mark.parametrize("name", ["huffman", "experts", "conv1d-float16"])
@@ -324,8 +325,7 @@ def test_a_pickled_model_runs_as_it_is_and_converts_when_saved(tmp_path):
     with pytest.warns(hf_sparse.SparseWarning, match="pickled with an earlier.*save_pretrained"):
         model = pickle.loads(pickle.dumps(model))
     model.load_state_dict(model.state_dict())
-    with pytest.raises(RuntimeError, match="pickled with huffman version 1, and takes no other"):
-        model.load_state_dict(current.state_dict())
+    model.load_state_dict(current.state_dict())
     assert_same_bits(outputs(model), outputs(current))
     model.save_pretrained(tmp_path)
     converted = hf_sparse.load(tmp_path)

@@ -86,8 +86,7 @@ def test_load_state_dict_never_mixes_two_weights(checkpoint):
     model, dense = load_compressed(checkpoint()), build("llama")
     raw = f"{QUERY}.weight_raw"
     for state, message in (
-        (dense.state_dict(), r"dequantize\(\)"),
-        (load_compressed(checkpoint(), format="fixed12").state_dict(), "same formats"),
+        (dense.state_dict() | model.state_dict(), "both dense and compressed"),
         ({raw: torch.zeros_like(model.state_dict()[raw])}, "lacks data"),
     ):
         with pytest.raises(RuntimeError, match=message):

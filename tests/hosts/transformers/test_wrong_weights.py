@@ -187,8 +187,9 @@ def test_a_dense_model_that_holds_a_compressed_one_reloads(checkpoint, tmp_path)
     assert_same_bits(outputs(hf_sparse.load(tmp_path)), outputs(parent))
 
 
-def test_load_state_dict_takes_our_files_and_refuses_dense_weights(saved, checkpoint):
+def test_load_state_dict_takes_our_files_and_dense_ones(saved, checkpoint):
     model = hf_sparse.load(saved)
     model.load_state_dict(load_file(saved / "model.safetensors"))
-    with pytest.raises(RuntimeError, match=f"{QUERY}.weight dense.*dequantize"):
-        model.load_state_dict(load_file(checkpoint() / "model.safetensors"))
+    model.get_submodule(QUERY).weight.data.zero_()
+    model.load_state_dict(load_file(checkpoint() / "model.safetensors"))
+    assert_same_bits(outputs(model), outputs(hf_sparse.load(checkpoint())))
