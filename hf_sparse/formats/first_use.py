@@ -3,9 +3,11 @@
 Each kernel gets two weights, one of whole tiles and one with ragged edges, and so compiles two
 variants. A product takes a small batch with the first, and a larger one and a bias with the second.
 Both are wide enough that a program reads several tiles, and so carries its state between them.
+Each dtype that a format may store for a matrix has kernels of its own, and so a check of its own.
 """
 
 import contextlib
+import functools
 import os
 import threading
 from collections.abc import Callable, Iterator
@@ -18,6 +20,7 @@ from hf_sparse.backend import backend_for
 from hf_sparse.bits.views import Spec, as_bits, dtype_name
 from hf_sparse.errors import BackendError, FormatError
 from hf_sparse.formats.base import Format, SparseFormat
+from hf_sparse.formats.huffman.layout import stored_dtype_of
 from hf_sparse.formats.known_answers import (
     bias,
     chosen_product,
@@ -27,8 +30,11 @@ from hf_sparse.formats.known_answers import (
     weights_to_decode,
     weights_to_multiply,
 )
+from hf_sparse.formats.stacked.layout import Stacked, kept_plan
 from hf_sparse.formats.table import FORMATS
 from hf_sparse.formats.torch_encoding import encode_in_torch
+from hf_sparse.kernels.narrowing import narrower_dtypes
+from hf_sparse.kernels.plans import PLANS_KEPT, Plan
 from hf_sparse.kernels.runs import Runs
 from hf_sparse.torch_internals import (
     DisableTorchFunction,
@@ -41,7 +47,7 @@ VARIABLE = "HF_SPARSE_SELF_TEST"
 
 _RAGGED_WIDTHS = (333, 332)  # A format gets the first that it takes.
 
-Key = tuple[Format, str, torch.dtype, torch.device]
+Key = tuple[Format, str, torch.dtype, torch.device, torch.dtype]  # The last is the stored dtype.
 Payloads = list[torch.Tensor]
 Outcome = tuple[torch.Tensor, torch.Tensor]  # The first is a kernel's answer, the second the truth.
 
@@ -58,18 +64,37 @@ class Case(NamedTuple):
     cols: int
     batch: int
     is_ragged: bool
+    stored: torch.dtype
 
 
-def ensure_proven(format: Format, kernel: str, dtype: torch.dtype, device: torch.device) -> bool:
+def stored_dtypes(format: Format, dtype: torch.dtype) -> tuple[torch.dtype, ...]:
+    """Returns what the format may store for a matrix of `dtype`. That dtype itself is first."""
+    return dtype, *(narrower_dtypes(dtype) if format.narrows else ())
+
+
+@functools.lru_cache(PLANS_KEPT)
+def stored_dtype(format: Format, plan: Plan) -> torch.dtype:
+    if not format.narrows:
+        return plan.matrix.dtype
+    return stored_dtype_of(kept_plan(plan) if isinstance(format, Stacked) else plan)
+
+
+def ensure_proven(
+    format: Format,
+    kernel: str,
+    dtype: torch.dtype,
+    device: torch.device,
+    stored: torch.dtype | None = None,
+) -> bool:
     """Raises BackendError if this kernel gets a known answer wrong, now or on an earlier call.
 
     `kernel` is "decode", "select", "multiply" or "multiply_chosen". Returns True if nothing remains
     to check. Returns False if the check must wait for a later call: inside a graph capture, a trace
-    or a dispatch mode.
+    or a dispatch mode. `stored` is a weight's `stored_dtype`. Without it, all are checked.
     """
     if torch.compiler.is_dynamo_compiling():
         return False
-    if (format, kernel, dtype, device) in _proven:
+    if (format, kernel, dtype, device, stored) in _proven:
         return True
     if (
         os.environ.get(VARIABLE, "").strip() == "0"
@@ -77,9 +102,12 @@ def ensure_proven(format: Format, kernel: str, dtype: torch.dtype, device: torch
         or FORMATS.get(format.name) is not format  # No other layout has a kernel of its own.
     ):
         return True
+    if stored is None:
+        possible = stored_dtypes(format, dtype)
+        return all(ensure_proven(format, kernel, dtype, device, own) for own in possible)
     if device.type == "cuda" and device.index is None:
         device = torch.device("cuda", torch.cuda.current_device())
-    key = format, kernel, dtype, device
+    key = format, kernel, dtype, device, stored
     if key not in _proven and key not in _failures and not _must_wait(device):
         _prove_once(key)
     if key in _failures:
@@ -140,38 +168,39 @@ def _plain_torch(device: torch.device) -> Iterator[None]:
 
 
 def find_failure(
-    format: Format, kernel: str, dtype: torch.dtype, device: torch.device
+    format: Format, kernel: str, dtype: torch.dtype, device: torch.device, stored: torch.dtype
 ) -> str | None:
     """Runs the check, whatever is known already, and says what is wrong if anything is."""
-    for case in cases_for(format, kernel, dtype):
+    for case in cases_for(format, kernel, stored):
         found, expected = _TRIALS[kernel](format, dtype, device, case)
         if wrong := int((settled(found.cpu(), expected) != expected).sum()):
             name = f" ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else ""
+            source = "" if stored == dtype else f" from stored {dtype_name(stored)}"
             return (
-                f"The {kernel} kernel of {format.name} gives wrong {dtype_name(dtype)} results on "
-                f"{device}{name}: {wrong} of {expected.numel()} known answers differ. Use the CPU, "
-                f"or set {BACKEND_VARIABLE}=reference for the slow PyTorch path. Please report "
-                "it, with the output of: hf-sparse self-test"
+                f"The {kernel} kernel of {format.name} gives wrong {dtype_name(dtype)} results"
+                f"{source} on {device}{name}: {wrong} of {expected.numel()} known answers differ. "
+                f"Use the CPU, or set {BACKEND_VARIABLE}=reference for the slow PyTorch path. "
+                "Please report it, with the output of: hf-sparse self-test"
             )
     return None
 
 
-def cases_for(format: Format, kernel: str, dtype: torch.dtype) -> list[Case]:
+def cases_for(format: Format, kernel: str, stored: torch.dtype) -> list[Case]:
     if kernel.startswith("multiply"):
         # A second input reads the escapes, and still takes the variant that generating takes.
         batch = 1 if isinstance(format, SparseFormat) else 2
-        cases = [Case(2, 16, 4096, batch, False), Case(3, 7, 2400, 12, True)]
+        cases = [Case(2, 16, 4096, batch, False, stored), Case(3, 7, 2400, 12, True, stored)]
         return [case for case in cases if format.has_gpu_product(case.cols)]
 
     def takes(cols: int) -> bool:
         try:
-            format.check_layout(Spec(dtype, (1, cols)))
+            format.check_layout(Spec(stored, (1, cols)))
         except FormatError:
             return False
         return True
 
     ragged = next(filter(takes, _RAGGED_WIDTHS))
-    return [Case(2, 64, 1024, 0, False), Case(3, 25, ragged, 0, True)]
+    return [Case(2, 64, 1024, 0, False, stored), Case(3, 25, ragged, 0, True, stored)]
 
 
 def weights_for(format: Format, kernel: str, dtype: torch.dtype, case: Case) -> torch.Tensor:
@@ -183,10 +212,10 @@ def weights_for(format: Format, kernel: str, dtype: torch.dtype, case: Case) -> 
     make = weights_to_multiply if is_product else weights_to_decode
     is_spread = case.is_ragged or format.typical_sparsity is None
     shape, seed = (case.experts * case.rows, case.cols), list(_TRIALS).index(kernel)
-    return make(format, dtype, shape, seed, is_spread)
+    return make(format, dtype, shape, seed, is_spread, case.stored)
 
 
-def _stored(format: Format, matrix: torch.Tensor, device: torch.device) -> tuple[Payloads, Spec]:
+def _encoded(format: Format, matrix: torch.Tensor, device: torch.device) -> tuple[Payloads, Spec]:
     """Returns the matrix's payloads on `device`, and its dtype and shape."""
     payloads = [payload.to(device).contiguous() for payload in encode_in_torch(format, matrix)]
     return payloads, Spec(matrix.dtype, tuple(matrix.shape))
@@ -230,7 +259,7 @@ def _multiply_chosen(
 
 def _try_decode(format: Format, dtype: torch.dtype, device: torch.device, case: Case) -> Outcome:
     matrix = weights_for(format, "decode", dtype, case)
-    found = _decode(format, *_stored(format, matrix, device))
+    found = _decode(format, *_encoded(format, matrix, device))
     return as_bits(found), as_bits(matrix)
 
 
@@ -239,7 +268,7 @@ def _try_select(format: Format, dtype: torch.dtype, device: torch.device, case: 
     matrix, height = weights_for(format, "select", dtype, case), 1 if case.is_ragged else case.rows
     runs = as_bits(matrix).view(-1, height, case.cols)
     index = torch.tensor([-1, len(runs) - 1, *range(0, len(runs), 7)])
-    found = _select(format, *_stored(format, matrix, device), index.to(device), height)
+    found = _select(format, *_encoded(format, matrix, device), index.to(device), height)
     return as_bits(found)[height:], runs[index[1:]].flatten(0, 1)
 
 
@@ -248,7 +277,7 @@ def _try_multiply(format: Format, dtype: torch.dtype, device: torch.device, case
     x = inputs(case.batch, case.cols, dtype, 0)
     added = bias(len(matrix), dtype) if case.is_ragged else None
     moved = None if added is None else added.to(device)
-    found = _multiply(format, *_stored(format, matrix, device), x.to(device), moved)
+    found = _multiply(format, *_encoded(format, matrix, device), x.to(device), moved)
     return found, product(x, matrix, added)
 
 
@@ -258,8 +287,8 @@ def _try_multiply_chosen(
     matrix = weights_for(format, "multiply_chosen", dtype, case)
     x = inputs(case.batch, case.cols, dtype, 0)
     chosen = torch.arange(case.batch, 0, -1) % case.experts
-    stored = _stored(format, matrix, device)
-    found = _multiply_chosen(format, *stored, x.to(device), chosen.to(device), case.experts)
+    encoded = _encoded(format, matrix, device)
+    found = _multiply_chosen(format, *encoded, x.to(device), chosen.to(device), case.experts)
     return found, chosen_product(x, matrix.view(case[:3]), chosen)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from hf_sparse.formats import FORMATS, CompressedTensor
-from hf_sparse.formats.first_use import ensure_proven
+from hf_sparse.formats.first_use import ensure_proven, stored_dtype
 from hf_sparse.kernels.plans import Plan
 from hf_sparse.nn.fused import MOST_ROWS_ON_GPU, why_not_fused
 
@@ -32,7 +32,7 @@ class GpuBinding:
     ) -> torch.Tensor | None:
         """What `op` gives, or None while a kernel has still to prove itself."""
         key = x.shape, bias is not None
-        if is_fused and (key in self._products or self._prepare_product(key, x.dtype)):
+        if is_fused and (key in self._products or self._prepare_product(key)):
             launch, shape = self._products[key]
             out = x.new_empty(*shape)
             if bias is None:
@@ -43,20 +43,24 @@ class GpuBinding:
         if is_fused and x.numel() <= self._most_fused * self._cols:
             return None
         if self._decoder is None:
-            if not ensure_proven(self._format, "decode", x.dtype, self._device):
+            if not self._is_proven("decode"):
                 return None
             self._decoder = self._format.gpu_decoder(self._plan)
         weight = x.new_empty(self._rows, self._cols)
         self._decoder(weight, payloads[0], payloads[-1])
         return op(x, weight, bias)
 
-    def _prepare_product(self, key: tuple[torch.Size, bool], dtype: torch.dtype) -> bool:
+    def _is_proven(self, kernel: str) -> bool:
+        dtype, stored = self._plan.matrix.dtype, stored_dtype(self._format, self._plan)
+        return ensure_proven(self._format, kernel, dtype, self._device, stored)
+
+    def _prepare_product(self, key: tuple[torch.Size, bool]) -> bool:
         """Returns whether a fused kernel takes such an input now."""
         shape, has_bias = key
         batch = shape[:-1].numel()
         if not 0 < batch <= self._most_fused or shape[-1:] != (self._cols,):
             return False
-        if not ensure_proven(self._format, "multiply", dtype, self._device):
+        if not self._is_proven("multiply"):
             return False
         launch = self._format.gpu_product(self._plan, batch, has_bias)
         self._products[key] = launch, (*shape[:-1], self._rows)

@@ -27,6 +27,12 @@ def test_every_format_passes(run, monkeypatch):
     assert report["passed"] and {own["status"] for own in report["checks"]} == {"passed"}
     done = {(own["format"], own["check"]) for own in report["checks"]}
     assert done == set(itertools.product(FORMATS, KERNELS | {"model"}))
+    pairs = {
+        (own["dtype"], own["stored_dtype"])
+        for own in report["checks"]
+        if own["format"] == "huffman"
+    }
+    assert len(pairs) == 10 and ("float32", "float16") in pairs
     assert {"device", "hf_sparse", "torch", "triton", "numba", "python"} <= set(report["machine"])
     assert "HF_SPARSE_SELF_TEST" not in os.environ
 
@@ -44,7 +50,7 @@ def test_one_wrong_bit_is_located_and_the_other_checks_go_on(run, monkeypatch):
     assert "FAILED: fixed12 decode, bfloat16 64x288: the whole matrix, run 1 of 2" in shown.out
     assert "1 of 18432 values differ, the first at [5, 7]" in shown.out
     assert "FAILED: huffman" not in shown.out and torch.__version__ in shown.out
-    assert "of 12 checks failed" in shown.err.splitlines()[-1]
+    assert "of 39 checks failed" in shown.err.splitlines()[-1]
 
 
 def test_a_kernel_that_raises_is_reported(run, monkeypatch):
@@ -86,4 +92,4 @@ def test_the_triton_kernels_pass_and_a_missing_one_is_skipped(device):
         return [suite.run_check(check)["status"] for check in checks if check.name in names]
 
     assert statuses("fixed12", KERNELS) == ["passed"] * 5
-    assert statuses("bitmask+huffman", {"fused", "experts"}) == ["skipped"] * 2
+    assert statuses("bitmask+huffman", {"fused", "experts"}) == ["skipped"] * 10

@@ -14,6 +14,7 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from hf_sparse import BackendError, compress
+from hf_sparse.bench.weights import linear_layer
 from hf_sparse.bits.views import Spec, as_bits
 from hf_sparse.formats import CURRENT, FORMATS, first_use, known_answers
 from hf_sparse.formats.first_use import ensure_proven
@@ -81,7 +82,7 @@ def prove(kernel="decode"):
     "format", [pytest.param(f, marks=[pytest.mark.compiled] * (f != "2:4")) for f in FORMATS]
 )
 def test_the_kernels_pass(format, kernel, device):
-    assert ensure_proven(FORMATS[format], kernel, BF16, device)
+    assert ensure_proven(FORMATS[format], kernel, BF16, device, BF16)
     assert len(first_use._proven) == 1
 
 
@@ -92,6 +93,27 @@ def test_the_kernels_pass_in_other_dtypes(format, device):
     for dtype in (torch.float32, torch.float8_e4m3fn):
         assert ensure_proven(FORMATS[format], "decode", dtype, device)
     assert ensure_proven(FORMATS[format], "multiply", torch.float16, device)
+
+
+@on_triton
+@pytest.mark.compiled
+@pytest.mark.parametrize(
+    "dtype", [torch.float32, torch.float16, BF16, torch.float8_e4m3fnuz], ids=str
+)
+def test_huffmans_kernels_pass_for_every_stored_dtype(dtype, device):
+    for format in ("huffman", "2:4+huffman"):
+        for kernel in ("decode", "multiply") if dtype.itemsize == 2 else ("decode",):
+            assert ensure_proven(FORMATS[format], kernel, dtype, device)
+
+
+@on_triton
+def test_a_layer_proves_only_the_dtype_that_it_stores(device, monkeypatch):
+    proven = []
+    monkeypatch.setattr(first_use, "find_failure", lambda *key: proven.append(key))
+    weight = torch.randn(4, 32, device=device).half().float()
+    with torch.no_grad():
+        linear_layer(compress(weight, "huffman"))(weight)
+    assert [(key[2], key[4]) for key in proven] == [(torch.float32, torch.float16)]
 
 
 @on_triton
@@ -140,6 +162,13 @@ def test_on_a_card_a_capture_puts_it_off():
 def test_it_runs_once(kernel, stand_in):
     assert prove(kernel) and prove(kernel)
     assert stand_in.calls == [kernel] * 2
+
+
+def test_without_a_stored_dtype_it_proves_them_all(stand_in):
+    stand_in.spoil = lambda out: len(stand_in.calls) == 8 and flip_last_bit(out)
+    with pytest.raises(BackendError, match="wrong float32 results from stored float16 on cpu"):
+        ensure_proven(FORMATS["huffman"], "decode", torch.float32, CPU)
+    assert ensure_proven(FORMATS["huffman"], "decode", torch.float32, CPU, BF16)
 
 
 @pytest.mark.parametrize("wrong_call", [1, 2], ids=["whole", "ragged"])
@@ -230,7 +259,7 @@ def test_it_ignores_and_keeps_torchs_settings(kernel, stand_in, monkeypatch):
     torch.set_default_dtype(torch.float16)
     try:
         with torch.device("meta"), torch.inference_mode(), torch.autocast("cpu", torch.float16):
-            assert all(ensure_proven(own, kernel, BF16, CPU) for own in FORMATS.values())
+            assert all(ensure_proven(own, kernel, BF16, CPU, BF16) for own in FORMATS.values())
             assert torch.is_inference_mode_enabled() and torch.empty(1).is_meta
     finally:
         torch.set_default_dtype(torch.float32)
@@ -248,23 +277,36 @@ def test_the_weights_fit_and_are_stored_as_compress_stores_them(format):
 
 @pytest.mark.parametrize("kernel", KERNELS)
 @pytest.mark.parametrize("name", [name for name in FORMATS if name not in ("2:4", "bitmask")])
-def test_every_weight_has_escapes(name, kernel):
+def test_every_weight_is_stored_as_meant_and_has_escapes(name, kernel):
     format = FORMATS[name]
-    for case in first_use.cases_for(format, kernel, BF16):
-        matrix = first_use.weights_for(format, kernel, BF16, case)
-        payloads = encode_in_torch(format, matrix)
-        sections = format.plan(Spec(BF16, tuple(matrix.shape)), payloads).views(payloads)
-        assert sections["escape_starts"][-1] >= 3
+    for dtype in format.fused_dtypes if "multiply" in kernel else format.dtypes[:4]:
+        for stored in first_use.stored_dtypes(format, dtype):
+            for case in first_use.cases_for(format, kernel, stored):
+                matrix = first_use.weights_for(format, kernel, dtype, case)
+                payloads = encode_in_torch(format, matrix)
+                plan = format.plan(Spec(dtype, tuple(matrix.shape)), payloads)
+                assert first_use.stored_dtype(format, plan) == stored
+                assert stored.itemsize == 1 or plan.views(payloads)["escape_starts"][-1] >= 3
+                if "+" in name and stored == BF16:
+                    assert payloads[1].shape[1] == 8 * (8 if case.is_ragged else 7)
 
 
 @pytest.mark.parametrize("dtype", [BF16, torch.float16])
 @pytest.mark.parametrize("batch", [1, 4, 7])
 def test_a_known_product_is_exact_in_any_order(batch, dtype):
     """Float32 holds every partial sum if the terms' magnitudes sum to under 2^24 of their unit."""
-    weight = known_answers.weights_to_multiply(FIXED12, dtype, (40, 1024), 0).double()
+    settings, stored = (
+        (FIXED12, dtype, (40, 1024), 0, True),
+        first_use.stored_dtypes(FORMATS["huffman"], dtype),
+    )
+    weight = torch.cat(
+        [known_answers.weights_to_multiply(*settings, own) for own in stored]
+    ).double()
     x = known_answers.inputs(batch, 1024, dtype, 0).double()
     terms = (x[:, None] * weight).abs()
-    units = (2.0 ** (terms.log2().floor() - 7)).where(terms > 0, 1).amin(-1).clamp(max=1)
+    whole = (terms * 2**24).long()
+    assert torch.equal(whole.double(), terms * 2**24)
+    units = (whole & -whole).where(whole > 0, 2**24).amin(-1).clamp(max=2**24) / 2**24
     assert (terms.sum(-1) + 3 < 2**24 * units).all()
     assert terms.sum(-1).max() < torch.finfo(dtype).max
     assert batch == 1 or x.abs().sum(0).eq(1).all()

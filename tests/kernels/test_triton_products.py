@@ -20,12 +20,17 @@ WITH_A_PRODUCT = [name for name, format in FORMATS.items() if format.has_gpu_pro
 compiled = pytest.mark.compiled
 
 
+def integer_weights(format, shape):
+    """They have too many digits for fp8, which `huffman` would otherwise store."""
+    return fitted(format, 17 * small_integers(shape))
+
+
 def rounded_product(x, weight):
     return (x.double() @ weight.double().mT).to(x.dtype)
 
 
 def assert_multiplies(format, batch, rows, cols, device):
-    weight = fitted(format, small_integers((rows, cols))).to(device)
+    weight = integer_weights(format, (rows, cols)).to(device)
     x = small_integers((batch, cols)).to(device)
     found = hf_sparse.linear(x, compress(weight, format), matmul="fused")
     assert torch.equal(found, rounded_product(x, weight))
@@ -90,7 +95,7 @@ def test_stacked_values_and_escapes_reach_their_columns(shape, raw_bits, last_bi
     "shape", [(3, 9, 96), pytest.param((3, 16, 2048), marks=compiled)], ids=str
 )
 def test_each_input_takes_its_own_expert(format, shape, device):
-    weight = fitted(format, small_integers(shape)).to(device)
+    weight = integer_weights(format, shape).to(device)
     x, packed = small_integers((4, shape[2])).to(device), compress(weight, format)
     chosen = torch.tensor([2, -1, 1, 3], device=device)
     args = packed.ordered_payloads(), format, x, chosen, shape

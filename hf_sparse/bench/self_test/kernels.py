@@ -21,6 +21,7 @@ EXPERTS = 8
 # Each batch, and whether it has a bias. Kernels differ by both.
 _EXACT_CALLS = ((1, False), (5, True))
 _FUSED_CALLS = ((1, False), (4, True), (8, False), (29, True))
+_NARROWED_CALLS = ((4, True),)  # Widening is the same at any batch, and each takes a compilation.
 _CHOSEN = ((7, 0), (3, 7, 1, 3, 3, 0, 6, 5))  # The experts of one token, and of four.
 
 Weight = tuple[torch.Tensor, CompressedTensor]
@@ -33,26 +34,27 @@ class KernelChecks:
         self,
         format: str,
         dtype: torch.dtype,
+        stored: torch.dtype,
         shape: tuple[int, int],
         device: torch.device,
         repeats: int,
     ) -> None:
         self._format, self._dtype, self._shape = FORMATS[format], dtype, shape
-        self._device, self._repeats = device, repeats
+        self._stored, self._device, self._repeats = stored, device, repeats
         # At real sizes a stacked format gets few exponents, as pruning leaves it.
         self._is_spread = self._format.typical_sparsity is None or shape[1] % 256 != 0
 
     @functools.cached_property
     def _to_decode(self) -> Weight:
         """The matrix is on the device."""
-        settings = self._format, self._dtype, self._shape, 0, self._is_spread
+        settings = self._format, self._dtype, self._shape, 0, self._is_spread, self._stored
         matrix = known_answers.weights_to_decode(*settings).to(self._device)
         return matrix, compress_quietly(matrix, self._format.name)
 
     @functools.cached_property
     def _to_multiply(self) -> Weight:
         """The matrix is on the CPU, which works out the answers."""
-        settings = self._format, self._dtype, self._shape, 1, self._is_spread
+        settings = self._format, self._dtype, self._shape, 1, self._is_spread, self._stored
         matrix = known_answers.weights_to_multiply(*settings)
         return matrix, compress_quietly(matrix.to(self._device), self._format.name)
 
@@ -86,7 +88,8 @@ class KernelChecks:
         """Sums that are exact must be right, and others must be the same on every run."""
         matrix, packed = self._fusable()
         widened, times = matrix.float(), []
-        for batch, has_bias in _FUSED_CALLS:
+        calls = _FUSED_CALLS if self._stored == self._dtype else _NARROWED_CALLS
+        for batch, has_bias in calls:
             x, bias = self._known_inputs(batch), self._bias(has_bias, matrix.device)
             expected = known_answers.product(x, widened, bias).to(self._device)
             layer = linear_layer(packed, FUSED, self._bias(has_bias, self._device))

@@ -26,7 +26,8 @@ def as_text(report: dict[str, Any]) -> str:
 
 def _weight(result: Result) -> str:
     shape = "x".join(map(str, result["shape"] or ["tiny"]))
-    return f"{result['dtype']} {shape}"
+    narrowed = "" if result["stored_dtype"] == result["dtype"] else f" as {result['stored_dtype']}"
+    return f"{result['dtype']}{narrowed} {shape}"
 
 
 def _table(results: list[Result]) -> str:

@@ -16,6 +16,7 @@ from hf_sparse.bench.self_test.model import check_model
 from hf_sparse.bench.self_test.trials import Skipped, Wrong
 from hf_sparse.bits.views import dtype_name
 from hf_sparse.formats import FORMATS, compress_quietly, first_use
+from hf_sparse.formats.base import Format
 from hf_sparse.nn.fused import why_not_fused
 
 PASSED, FAILED, SKIPPED = "passed", "failed", "skipped"
@@ -24,9 +25,7 @@ PASSED, FAILED, SKIPPED = "passed", "failed", "skipped"
 REAL_SHAPES = ((4096, 4096), (4096, 14336), (1536, 576))
 SMALL_SHAPES = ((64, 288),)
 
-_DECODES, _PRODUCTS = ("decode", "select"), ("exact", "fused", "experts")
-# Kernels see only the width of a dtype that they decode, so these stand for all the others.
-_OTHER_DTYPES = {torch.float16: _PRODUCTS, torch.float32: _DECODES, torch.int8: _DECODES}
+_DECODES, _FUSED = ("decode", "select"), ("fused", "experts")
 
 Result = dict[str, Any]
 
@@ -35,6 +34,7 @@ class Check(NamedTuple):
     format: str
     name: str
     dtype: torch.dtype
+    stored: torch.dtype
     shape: tuple[int, int] | None
     run: Callable[[], float | None]  # It gives the time of one call.
 
@@ -43,24 +43,35 @@ def checks_of(
     format: str, shapes: Sequence[tuple[int, int]], device: torch.device, repeats: int
 ) -> Iterator[Check]:
     """Other dtypes than bf16 get only the last shape. Weights live as long as their checks."""
-    bf16 = torch.bfloat16
+    bf16, own = torch.bfloat16, FORMATS[format]
     if backend_for(device) == "triton":
-        yield Check(format, "first use", bf16, None, functools.partial(_first_use, format, device))
-    every_check: tuple[str, ...] = _DECODES + _PRODUCTS
-    weights = [(bf16, shape, every_check) for shape in shapes]
-    for dtype, others in _OTHER_DTYPES.items():
-        if dtype in FORMATS[format].dtypes:
-            weights.append((dtype, shapes[-1], others))
-    for dtype, shape, names in weights:
-        kernels = KernelChecks(format, dtype, shape, device, repeats)
-        yield from (Check(format, name, dtype, shape, getattr(kernels, name)) for name in names)
-    yield Check(
-        format, "model", bf16, None, functools.partial(check_model, format, device, repeats)
-    )
+        first = functools.partial(_first_use, format, device)
+        yield Check(format, "first use", bf16, bf16, None, first)
+    for dtype, stored in _dtype_pairs(own):
+        names: tuple[str, ...] = _DECODES
+        if dtype in own.fused_dtypes:
+            names += ("exact", *_FUSED) if dtype == stored else _FUSED
+        for shape in shapes if dtype == stored == bf16 else shapes[-1:]:
+            kernels = KernelChecks(format, dtype, stored, shape, device, repeats)
+            for name in names:
+                yield Check(format, name, dtype, stored, shape, getattr(kernels, name))
+    model = functools.partial(check_model, format, device, repeats)
+    yield Check(format, "model", bf16, bf16, None, model)
+
+
+def _dtype_pairs(format: Format) -> list[tuple[torch.dtype, torch.dtype]]:
+    """Returns each dtype that has kernels of its own, with each that may be stored for it."""
+    # No kernel tells the 8-bit types apart, so one stands for all.
+    byte = torch.int8 if torch.int8 in format.dtypes else torch.float8_e4m3fn
+    dtypes = [
+        own for own in (torch.bfloat16, torch.float16, torch.float32, byte) if own in format.dtypes
+    ]
+    return [(own, stored) for own in dtypes for stored in first_use.stored_dtypes(format, own)]
 
 
 def run_check(check: Check) -> Result:
     result: Result = {"format": check.format, "check": check.name, "dtype": dtype_name(check.dtype)}
+    result["stored_dtype"] = dtype_name(check.stored)
     result |= {"shape": check.shape and list(check.shape), "status": PASSED, "detail": None}
     result["call_seconds"], start = None, time.perf_counter()
     try:
@@ -77,11 +88,12 @@ def run_check(check: Check) -> Result:
 
 
 def _first_use(format: str, device: torch.device) -> None:
-    kernels, zeros = ["decode", "select"], torch.zeros((8, 1024), dtype=torch.bfloat16)
+    bf16 = torch.bfloat16
+    kernels, zeros = ["decode", "select"], torch.zeros((8, 1024), dtype=bf16)
     if not why_not_fused(compress_quietly(zeros, format).to(device), zeros.dtype):
         kernels += ["multiply", "multiply_chosen"]
     for kernel in kernels:
-        if failure := first_use.find_failure(FORMATS[format], kernel, torch.bfloat16, device):
+        if failure := first_use.find_failure(FORMATS[format], kernel, bf16, device, bf16):
             raise Wrong(failure)
 
 

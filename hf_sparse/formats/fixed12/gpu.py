@@ -5,9 +5,11 @@ import triton
 import triton.language as tl
 
 from hf_sparse.formats.base import encode_on_cpu
-from hf_sparse.kernels.on_gpu.exponents import ESCAPES, merge, padded_words
+from hf_sparse.kernels.on_gpu.codings import coding_of
+from hf_sparse.kernels.on_gpu.exponents import ESCAPES, padded_words
 from hf_sparse.kernels.on_gpu.instructions import halves, look_up, side_by_side
 from hf_sparse.kernels.on_gpu.loads import load_tile, load_words
+from hf_sparse.kernels.on_gpu.planes import merge
 from hf_sparse.kernels.on_gpu.readers import TileReader
 from hf_sparse.kernels.plans import Sections
 
@@ -58,6 +60,7 @@ READER = TileReader(
     ragged_rows=64,
     product_step=256,
     per_thread=16,
+    coding=lambda plan: coding_of(8, plan.matrix.dtype),
 )
 
 

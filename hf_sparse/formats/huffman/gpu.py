@@ -6,14 +6,13 @@ import torch
 
 from hf_sparse.formats.base import encode_on_cpu
 from hf_sparse.formats.huffman.gpu_rows import READER as ROWS
-from hf_sparse.formats.huffman.gpu_stream import stream_decoder
-from hf_sparse.kernels.exponents import GROUP
+from hf_sparse.formats.huffman.gpu_stream import is_one_stream, stream_decoder
 from hf_sparse.kernels.on_gpu.launch import Launch
 from hf_sparse.kernels.plans import Plan, Sections
 
 
 def _whole_decoder(plan: Plan) -> Launch | None:
-    return stream_decoder(plan) if plan.matrix.shape[1] % GROUP == 0 else None
+    return stream_decoder(plan) if is_one_stream(plan) else None
 
 
 READER = dataclasses.replace(ROWS, whole_decoder=_whole_decoder)

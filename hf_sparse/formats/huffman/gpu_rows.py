@@ -17,24 +17,40 @@ from hf_sparse.formats.huffman.gpu_tiers import (
     read_second,
     symbols_of,
 )
-from hf_sparse.kernels.on_gpu.exponents import ESCAPES, GROUP, load_7_bits, merge, padded_words
-from hf_sparse.kernels.on_gpu.instructions import add_byte, halves, prefetch, word_at
+from hf_sparse.kernels.on_gpu.codings import Coding, coding_of
+from hf_sparse.kernels.on_gpu.exponents import ESCAPES, GROUP, padded_words
+from hf_sparse.kernels.on_gpu.instructions import add_byte, prefetch, word_at
 from hf_sparse.kernels.on_gpu.loads import load_tile, load_words
+from hf_sparse.kernels.on_gpu.planes import (
+    high_bytes_of_fp16,
+    load_7_bits,
+    put_together,
+    spread_4_bits,
+)
 from hf_sparse.kernels.on_gpu.readers import TileReader
 from hf_sparse.kernels.on_gpu.sections import STAMP
+from hf_sparse.kernels.on_gpu.widening import weights_in
 from hf_sparse.kernels.plans import Plan
 
 TYPES = ESCAPES | dict.fromkeys(("first", "raw", "table"), tl.uint32)
 TYPES |= {"tier_offsets": tl.uint16, "tier_bases": tl.int64, STAMP: tl.uint32}
 
+PLANES = tl.constexpr(len(TYPES))  # Where a coding's further planes start among the sections.
 COUNTED_AT_ONCE = tl.constexpr(16)
 
 
-def variant(plan: Plan, span: int) -> tuple[int, int, bool]:
-    """Last bits, raw bits, and whether strips start between entries of the index."""
-    width = round_up(plan.matrix.shape[1], GROUP.value)
-    between = width % layout.BLOCK != 0 or span % layout.BLOCK != 0
-    return layout.last_bits_of(plan), layout.raw_bits_of(plan), between
+def coding(plan: Plan) -> Coding:
+    return coding_of(layout.raw_bits_of(plan), plan.matrix.dtype)
+
+
+def starts_between_entries(cols: int, span: int) -> bool:
+    return round_up(cols, GROUP.value) % layout.BLOCK != 0 or span % layout.BLOCK != 0
+
+
+def variant(plan: Plan, span: int) -> tuple[int, Coding, bool]:
+    """Last bits, the coding, and whether strips start between entries of the index."""
+    between = starts_between_entries(plan.matrix.shape[1], span)
+    return layout.last_bits_of(plan), coding(plan), between
 
 
 @triton.jit
@@ -160,30 +176,62 @@ def _fetch_tile(
     TILING: tl.constexpr,
     VARIANT: tl.constexpr,
 ) -> tl.tuple:
-    first = load_tile(sections[2], padded_words(cols, 2), strips, col, 16, 16, TILING)
-    if VARIANT[1] == 8:
-        width = padded_words(cols, 8)
-        raw = load_tile(sections[3], width, strips, col, 4, TILING.per_thread, TILING)
-    else:
+    """The first tier, the raw bits and the further planes."""
+    raw_bits: tl.constexpr = VARIANT[1].raw_bits
+    each: tl.constexpr = TILING.per_thread
+    groups, raw_ptr = padded_words(cols, 2), sections[3]
+    first = load_tile(sections[2], groups, strips, col, 16, 16, TILING)
+    if raw_bits == 7:
         # Only the stacked formats have seven raw bits, and their rows are one tile each.
-        eights = strips[1][:, None] * (TILING.step // 8) + tl.arange(0, TILING.step // 8)[None, :]
-        raw = load_7_bits(sections[3] + strips[0] * (TILING.step * 7 // 32), eights, eights >= 0)
-    return first, raw
+        runs = (
+            strips[1][:, None] * (TILING.step // each) + tl.arange(0, TILING.step // each)[None, :]
+        )
+        raw = load_7_bits(raw_ptr + strips[0] * (TILING.step * 7 // 32), runs, runs >= 0, each)
+    elif raw_bits == 4 and each == 4:
+        raw = load_tile(
+            raw_ptr.to(tl.pointer_type(tl.uint16)), 4 * groups, strips, col, 4, 4, TILING
+        )
+    elif raw_bits == 4:
+        raw = load_tile(raw_ptr, padded_words(cols, 4), strips, col, 8, each, TILING)
+    else:
+        raw = load_tile(raw_ptr, padded_words(cols, 8), strips, col, 4, each, TILING)
+    if raw_bits == 11:
+        pairs = load_tile(sections[PLANES], groups, strips, col, 16, 16, TILING)
+        return (
+            first,
+            raw,
+            pairs,
+            load_tile(sections[PLANES + 1], groups, strips, col, 16, 16, TILING),
+        )
+    elif raw_bits == 24:
+        return (
+            first,
+            raw,
+            load_tile(sections[PLANES], padded_words(cols, 16), strips, col, 2, each, TILING),
+        )
+    else:
+        return first, raw
 
 
 @triton.jit
 def read_words(
-    state: tl.tuple, first: tl.tensor, raw: tl.tensor, VARIANT: tl.constexpr
+    state: tl.tuple, fetched: tl.tuple, VARIANT: tl.constexpr
 ) -> tuple[tl.tensor, tl.tuple]:
-    """A tile's weights, two to a word, and the next state."""
+    """A tile's weights as words of the output type, and the next state."""
     table, tiers, positions = state
+    first, raw = fetched[0], fetched[1]
     counts = count_onward(first)
     second_position, second_end = _advance(positions[0], counts, 2)
     second = read_second(tiers[0], second_position)
     counts = count_onward_below(second, 2 * counts)
     last_position, last_end = _advance(positions[1], counts, VARIANT[0])
     symbols = symbols_of(first, second, tiers[1], last_position, table, VARIANT[0])
-    return merge(symbols, raw, VARIANT[1]), (table, tiers, (second_end, last_end))
+    if VARIANT[1].stored == "fp16":
+        symbols = high_bytes_of_fp16(symbols, fetched[2], fetched[3])
+    if VARIANT[1].stored == "fp8":
+        raw = spread_4_bits(raw)
+    low = fetched[2] if VARIANT[1].stored == "fp32" else None
+    return put_together(symbols, raw, low, VARIANT[1]), (table, tiers, (second_end, last_end))
 
 
 @triton.jit
@@ -194,8 +242,8 @@ def _read_tile(
     TILING: tl.constexpr,
     VARIANT: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tuple]:
-    words, state = read_words(state, fetched[0], fetched[1], VARIANT)
-    return halves(words), state
+    words, state = read_words(state, fetched, VARIANT)
+    return weights_in(words, VARIANT[1]), state
 
 
 READER = TileReader(
@@ -210,5 +258,6 @@ READER = TileReader(
     indexed=layout.BLOCK,
     least_span=1024,
     is_heavy=True,
+    coding=coding,
     variant=variant,
 )

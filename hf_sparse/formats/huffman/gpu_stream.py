@@ -12,7 +12,7 @@ import triton.language as tl
 
 from hf_sparse.bits.views import ceil_div
 from hf_sparse.formats.huffman import layout
-from hf_sparse.formats.huffman.gpu_rows import TYPES
+from hf_sparse.formats.huffman.gpu_rows import PLANES, TYPES, coding
 from hf_sparse.formats.huffman.gpu_tiers import (
     BLOCK,
     count_onward,
@@ -21,16 +21,21 @@ from hf_sparse.formats.huffman.gpu_tiers import (
     read_second,
     symbols_of,
 )
-from hf_sparse.kernels.on_gpu.exponents import GROUP, load_7_bits, merge, write_escapes
-from hf_sparse.kernels.on_gpu.instructions import halves
+from hf_sparse.kernels.on_gpu.exponents import GROUP, write_escapes
 from hf_sparse.kernels.on_gpu.launch import Launch
 from hf_sparse.kernels.on_gpu.loads import THREADS, load_words
+from hf_sparse.kernels.on_gpu.planes import (
+    high_bytes_of_fp16,
+    load_7_bits,
+    put_together,
+    spread_4_bits,
+)
 from hf_sparse.kernels.on_gpu.sections import locate, pointers_to
+from hf_sparse.kernels.on_gpu.widening import weights_in
 from hf_sparse.kernels.plans import PLANS_KEPT, Plan
 
 BLOCKS = tl.constexpr(8)  # Two for each warp, which share the cost of starting a program.
 WEIGHTS = tl.constexpr(BLOCKS.value * layout.BLOCK)  # Those of one program.
-STORES = tl.constexpr(WEIGHTS.value // (8 * THREADS.value))  # A thread stores eight at once.
 
 
 @triton.jit
@@ -50,6 +55,24 @@ def _positions(field: tl.tensor, counts: tl.tensor, BITS: tl.constexpr) -> tl.te
     return (BITS * field & 31).to(tl.int32) + BITS * before
 
 
+@triton.jit
+def _load_plane(
+    plane_ptr: tl.tensor,
+    program: tl.tensor,
+    groups: tl.tensor,
+    BITS: tl.constexpr,
+    RUN: tl.constexpr,
+) -> tl.tensor:
+    """The program's share of a plane that has so many bits a weight, a RUN of weights a thread."""
+    if BITS * RUN == 16:
+        plane_ptr = plane_ptr.to(tl.pointer_type(tl.uint16))
+    item_bits: tl.constexpr = min(32, BITS * RUN)
+    each: tl.constexpr = BITS * RUN // item_bits
+    plane_ptr += program * (WEIGHTS * BITS // item_bits)
+    at, start = _items(WEIGHTS // (RUN * THREADS), each * THREADS, each)
+    return tl.load(plane_ptr + at + start, at < groups * (GROUP * BITS // item_bits) - start)
+
+
 @triton.jit(do_not_specialize=["words"])
 def _decode_stream_kernel(
     out_ptr: tl.tensor,
@@ -59,11 +82,12 @@ def _decode_stream_kernel(
     words: tl.tensor,
     KINDS: tl.constexpr,
     LAST_BITS: tl.constexpr,
-    RAW_BITS: tl.constexpr,
+    CODING: tl.constexpr,
+    HAS_ESCAPES: tl.constexpr,
 ) -> None:
     """`words` is the length of the first tier."""
     sections = pointers_to((data_ptr, other_ptr), offsets, KINDS)
-    tail_ptr, _, first_ptr, raw_ptr, table_ptr, offsets_ptr, bases_ptr, _ = sections
+    tail_ptr, _, first_ptr, raw_ptr, table_ptr, offsets_ptr, bases_ptr = sections[:7]
     tail_ptr, program = tail_ptr.to(tl.pointer_type(tl.uint32)), tl.program_id(0).to(tl.int64)
     groups = tl.minimum(words - program * (WEIGHTS // GROUP), WEIGHTS // GROUP).to(tl.int32)
 
@@ -80,29 +104,50 @@ def _decode_stream_kernel(
     last = _positions(last_field, count_onward_below(second, 2 * counts), LAST_BITS)
     last_ptr, table = tail_ptr + (LAST_BITS * last_field >> 5), load_words(table_ptr, 6)
     symbols = symbols_of(first, second, last_ptr, last, table, LAST_BITS)
+    if CODING.stored == "fp16":
+        skipped, wanted = program * (WEIGHTS // GROUP), at + start < groups // 4 * 4
+        pairs = tl.load(sections[PLANES] + skipped + at + start, wanted)
+        signs = tl.load(sections[PLANES + 1] + skipped + at + start, wanted)
+        symbols = high_bytes_of_fp16(symbols, pairs, signs)
 
-    # Triton keeps the layout of the last load, so only the symbols change threads.
-    raw_ptr += program * (WEIGHTS * RAW_BITS // 32)
-    if RAW_BITS == 8:
-        at, start = _items(STORES, 2 * THREADS, 2)
-        raw = tl.load(raw_ptr + at + start, at < 4 * groups - start)
+    # A thread stores a run of 16 bytes at once. Triton keeps the layout of the last load, so only
+    # the symbols change threads.
+    run: tl.constexpr = 128 // out_ptr.dtype.element_ty.primitive_bitwidth
+    stores: tl.constexpr = WEIGHTS // (run * THREADS)
+    if CODING.raw_bits == 7:
+        raw_ptr += program * (WEIGHTS * 7 // 32)
+        at, start = _items(stores, THREADS, 1)
+        raw = load_7_bits(raw_ptr, at + start, at < groups * (GROUP // run) - start, run)
+    elif CODING.raw_bits == 4:
+        raw = spread_4_bits(_load_plane(raw_ptr, program, groups, 4, run))
     else:
-        at, start = _items(STORES, THREADS, 1)
-        raw = load_7_bits(raw_ptr, at + start, at < 2 * groups - start)
-    tile = halves(merge(tl.reshape(symbols, raw.shape), raw, RAW_BITS))
+        raw = _load_plane(raw_ptr, program, groups, 8, run)
+    low = (
+        _load_plane(sections[PLANES], program, groups, 16, run) if CODING.stored == "fp32" else None
+    )
+    tile = weights_in(put_together(tl.reshape(symbols, raw.shape), raw, low, CODING), CODING)
 
     out_ptr += program * WEIGHTS
-    at, start = _items(STORES, 8 * THREADS, 8)
+    at, start = _items(stores, run * THREADS, run)
     tl.store(out_ptr + at + start, tile, at < groups * GROUP - start)
-    # To the escapes, the program's weights are rows of one group each.
-    width = tl.cast(GROUP, tl.int32)
-    write_escapes(sections, program * (WEIGHTS // GROUP), groups, width, 0, width, out_ptr)
+    if HAS_ESCAPES:
+        # To the escapes, the program's weights are rows of one group each.
+        row, width = program * (WEIGHTS // GROUP), tl.cast(GROUP, tl.int32)
+        write_escapes(sections, row, groups, width, 0, width, out_ptr, CODING)
+
+
+def is_one_stream(plan: Plan) -> bool:
+    """Whether no row has padding. A thread loads an fp16's planes for four groups at once."""
+    rows, cols = plan.matrix.shape
+    at_once = 4 * GROUP.value if coding(plan).stored == "fp16" else 1
+    return cols % GROUP.value == 0 and rows * cols % at_once == 0
 
 
 @functools.lru_cache(PLANS_KEPT)
 def stream_decoder(plan: Plan) -> Launch:
     """It takes the output and the two payloads."""
-    weights, (offsets, kinds) = math.prod(plan.matrix.shape), locate(plan, TYPES)
+    weights, own = math.prod(plan.matrix.shape), coding(plan)
+    offsets, kinds = locate(plan, TYPES | own.planes)
     return Launch(
         _decode_stream_kernel,
         ceil_div(weights, WEIGHTS.value),
@@ -110,7 +155,8 @@ def stream_decoder(plan: Plan) -> Launch:
         weights // GROUP.value,
         KINDS=kinds,
         LAST_BITS=layout.last_bits_of(plan),
-        RAW_BITS=layout.raw_bits_of(plan),
+        CODING=own,
+        HAS_ESCAPES=own.has_escapes,
         num_warps=THREADS.value // 32,
         writes_bits=True,
         is_crowded=layout.last_bits_of(plan) == 8,

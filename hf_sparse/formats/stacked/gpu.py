@@ -9,25 +9,25 @@ import dataclasses
 import triton
 import triton.language as tl
 
-from hf_sparse.bits.views import Spec
 from hf_sparse.formats.huffman import gpu_rows
 from hf_sparse.formats.huffman.gpu_rows import open_strips, read_words
 from hf_sparse.formats.stacked import layout
 from hf_sparse.formats.two_four.gpu import spread_words
-from hf_sparse.kernels.on_gpu.exponents import GROUP, spread_7_bits
+from hf_sparse.kernels.on_gpu.codings import Coding
+from hf_sparse.kernels.on_gpu.exponents import GROUP
 from hf_sparse.kernels.on_gpu.instructions import funnel_right, side_by_side
 from hf_sparse.kernels.on_gpu.loads import load_along_rows, load_tile
+from hf_sparse.kernels.on_gpu.planes import spread_7_bits
 from hf_sparse.kernels.plans import Plan
 
 WIDTH = tl.constexpr(layout.WIDTH)
 POSITIONS = tl.constexpr(len(gpu_rows.TYPES))  # The section that follows those of `huffman`.
 
 
-def _variant(plan: Plan, span: int) -> tuple[int, int, bool]:
-    rows, cols = plan.matrix.shape
-    last_bits, raw_bits, _ = gpu_rows.variant(layout.kept_plan(plan), span)
-    halved = dataclasses.replace(plan, matrix=Spec(plan.matrix.dtype, (rows, cols // 2)))
-    return last_bits, raw_bits, gpu_rows.variant(halved, span // 2)[2]
+def _variant(plan: Plan, span: int) -> tuple[int, Coding, bool]:
+    cols = plan.matrix.shape[1]
+    last_bits, coding, _ = gpu_rows.variant(layout.kept_plan(plan), span)
+    return last_bits, coding, gpu_rows.starts_between_entries(cols // 2, span // 2)
 
 
 @triton.jit
@@ -79,12 +79,21 @@ def _fetch_tile(
     TILING: tl.constexpr,
     VARIANT: tl.constexpr,
 ) -> tl.tuple:
+    """The positions, and then what `read_words` takes."""
     first = load_tile(sections[2], cols // 32, strips, col, 32, 32, TILING)
     positions = load_tile(sections[POSITIONS], cols // 32, strips, col, 32, 32, TILING)
-    if VARIANT[1] == 8:
-        return first, positions, load_tile(sections[3], cols // 8, strips, col, 8, 32, TILING)
+    if VARIANT[1].raw_bits == 7:
+        raw = _fetch_7_bits(sections[3], strips, cols, col)
+    elif VARIANT[1].raw_bits == 4:
+        raw = load_tile(sections[3], cols // 16, strips, col, 16, 32, TILING)
     else:
-        return first, positions, _fetch_7_bits(sections[3], strips, cols, col)
+        raw = load_tile(sections[3], cols // 8, strips, col, 8, 32, TILING)
+    if VARIANT[1].stored == "fp16":
+        pairs = load_tile(sections[POSITIONS + 1], cols // 32, strips, col, 32, 32, TILING)
+        signs = load_tile(sections[POSITIONS + 2], cols // 32, strips, col, 32, 32, TILING)
+        return positions, first, raw, pairs, signs
+    else:
+        return positions, first, raw
 
 
 @triton.jit
@@ -95,9 +104,11 @@ def _read_tile(
     TILING: tl.constexpr,
     VARIANT: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tuple]:
-    raw = fetched[2] if VARIANT[1] == 8 else _widen_7_bits(fetched[2])
-    values, state = read_words(state, fetched[0], raw, VARIANT)
-    return spread_words(values, fetched[1], 8), state
+    if VARIANT[1].raw_bits == 7:
+        values, state = read_words(state, (fetched[1], _widen_7_bits(fetched[2])), VARIANT)
+    else:
+        values, state = read_words(state, fetched[1:], VARIANT)
+    return spread_words(values, fetched[0], 8), state
 
 
 @triton.jit
@@ -124,5 +135,6 @@ READER = dataclasses.replace(
     per_thread=32,
     column_of=_column_of,
     cols_per_coded=2,
+    coding=lambda plan: gpu_rows.coding(layout.kept_plan(plan)),
     variant=_variant,
 )

@@ -36,7 +36,7 @@ def _decode_kernel(
     span: tl.tensor,
     splits: tl.tensor,
     KINDS: tl.constexpr,
-    HAS_ESCAPES: tl.constexpr,
+    ESCAPED: tl.constexpr,
     OPEN: tl.constexpr,
     FETCH: tl.constexpr,
     READ: tl.constexpr,
@@ -80,14 +80,14 @@ def _decode_kernel(
         fetched = FETCH(sections, strips, cols, col, TILING, VARIANT)
         tile, state = READ(sections, state, fetched, TILING, VARIANT)
         columns = tl.arange(0, step)[None, :]
-        at = down_rows(out_ptr + col + columns, places, cols, step // 8, TILING)
+        at = down_rows(out_ptr + col + columns, places, cols, step // TILING.per_thread, TILING)
         if TILING.cols:
             tl.store(at, tile)
         else:
             tl.store(at, tile, mask=columns < cols - col)
         col += step
-    if HAS_ESCAPES:
-        write_escapes(sections, row, height, cols, first, end, out_ptr)
+    if ESCAPED is not None:
+        write_escapes(sections, row, height, cols, first, end, out_ptr, ESCAPED)
 
 
 @functools.lru_cache(PLANS_KEPT)
@@ -100,21 +100,30 @@ def tile_decoder(reader: TileReader, plan: Plan, runs: tuple[int, int] | None = 
         return own
     total, cols = plan.matrix.shape
     count, rows = runs or (1, total)
+    itemsize, per_thread, whole_rows, ragged_rows = (
+        plan.matrix.dtype.itemsize,
+        8,
+        _ROWS,
+        reader.ragged_rows,
+    )
+    if itemsize == 4 and reader.coding(plan):
+        # A thread can store only four fp32 at once, and they take twice the registers.
+        per_thread, whole_rows, ragged_rows = 4, whole_rows // 2, ragged_rows // 2
     # Ragged tiles take an address for each row, and unaligned ones for each weight.
-    is_whole = rows % _ROWS == 0 and total % rows == 0 and cols % reader.step == 0
-    is_low = cols % 16 != 0 or (runs is not None and rows < reader.ragged_rows)
-    height = _ROWS if is_whole else _ROWS // 4 if is_low else reader.ragged_rows
+    is_whole = rows % whole_rows == 0 and total % rows == 0 and cols % reader.step == 0
+    is_low = cols % 16 != 0 or (runs is not None and rows < ragged_rows)
+    height = whole_rows if is_whole else whole_rows // 4 if is_low else ragged_rows
     blocks = ceil_div(rows, height) * count
     span = SEGMENT * ceil_div(segments_per_row(cols), ceil_div(_PROGRAMS, blocks))
     span = max(reader.least_span, min(triton.next_power_of_2(span), round_up(span, reader.indexed)))
-    splits, itemsize = ceil_div(cols, span), plan.matrix.dtype.itemsize
+    splits = ceil_div(cols, span)
     offsets, constants = reader.arguments(plan, span)
     return Launch(
         _decode_kernel,
         blocks * splits,
         *(() if runs else (None, None)),
         *(offsets, total, rows, cols, span, splits),
-        TILING=Tiling(height, reader.step, 8, cols if is_whole else 0, WARPS),
+        TILING=Tiling(height, reader.step, per_thread, cols if is_whole else 0, WARPS),
         writes_bits=True,
         registers=MOST_REGISTERS if runs or itemsize == 4 else None,
         is_crowded=reader.is_heavy and is_whole and runs is not None,

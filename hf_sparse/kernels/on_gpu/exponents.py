@@ -1,17 +1,11 @@
-"""Raw bits and escapes in Triton. kernels/exponents.py describes them."""
+"""Padded rows and escapes in Triton. kernels/exponents.py describes them."""
 
 import triton
 import triton.language as tl
 
 from hf_sparse.kernels import exponents
 from hf_sparse.kernels.on_gpu.floats import dot
-from hf_sparse.kernels.on_gpu.instructions import (
-    choose_bits,
-    device_function,
-    funnel_right,
-    pick_bytes,
-    side_by_side,
-)
+from hf_sparse.kernels.on_gpu.widening import widen_escapes
 
 # The sections that make up a kernel's `escapes`.
 ESCAPES = {"tail": tl.int64, "escape_starts": tl.int64}
@@ -26,32 +20,6 @@ MULTIPLIED_AT_ONCE = tl.constexpr(32)
 def padded_words(cols: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
     """The length of a row that has an even number of bits for each weight."""
     return tl.cdiv(cols, GROUP) * (GROUP * BITS // 32)
-
-
-@device_function
-def spread_7_bits(fields: tl.tensor) -> tl.tensor:
-    """Four fields of seven raw bits as raw bytes, whose bit 6 is zero."""
-    fields = choose_bits(0xFFFF0000, fields << 2, fields)
-    fields = choose_bits(0xFF00FF00, fields << 1, fields)
-    return fields & 0x3F3F3F3F | fields << 1 & 0x80808080
-
-
-@triton.jit
-def load_7_bits(raw_ptr: tl.tensor, eights: tl.tensor, wanted: tl.tensor) -> tl.tensor:
-    """The raw bytes of [rows, n] numbered runs of eight weights, as [rows, 2 * n] words."""
-    words_ptr, shift = raw_ptr + (7 * eights >> 2), (56 * eights & 31).to(tl.uint32)
-    first, second = tl.load(words_ptr, wanted, other=0), tl.load(words_ptr + 1, wanted, other=0)
-    third = tl.load(words_ptr + 2, wanted & (shift > 8), other=0)  # The payload may end before it.
-    low, high = funnel_right(first, second, shift), funnel_right(second, third, shift)
-    return side_by_side((spread_7_bits(low), spread_7_bits(low >> 28 | high << 4)), 1)
-
-
-@triton.jit
-def merge(symbols: tl.tensor, raw: tl.tensor, RAW_BITS: tl.constexpr) -> tl.tensor:
-    """The weights, two to a word, whose symbols and raw bytes these are, four to a word."""
-    swapped: tl.constexpr = 0x80808080 if RAW_BITS == 8 else 0xC0C0C0C0
-    high, low = choose_bits(swapped, raw, symbols), choose_bits(swapped, symbols, raw)
-    return side_by_side((pick_bytes(low, high, 0x5140), pick_bytes(low, high, 0x7362)), 1)
 
 
 @triton.jit
@@ -88,6 +56,7 @@ def write_escapes(
     first_col: tl.tensor,
     end_col: tl.tensor,
     out_ptr: tl.tensor,
+    CODING: tl.constexpr,
 ) -> None:
     """Corrects the block that this program has just written. `out_ptr` is at `row`."""
     at, end = escape_bounds(escapes, row, height, cols)
@@ -96,7 +65,10 @@ def write_escapes(
         entries = at + tl.arange(0, WRITTEN_AT_ONCE)
         position, bits, inside = _read(escapes, entries, end, row, height, cols)
         own = inside & (position % cols >= first_col) & (position % cols < end_col)
-        tl.store(out_ptr + position, bits, mask=own)
+        if CODING.stored == "fp32":  # An escape replaces only the top half.
+            tl.store((out_ptr + position).to(tl.pointer_type(tl.int16)) + 1, bits, mask=own)
+        else:
+            tl.store(out_ptr + position, widen_escapes(bits, CODING), mask=own)
         at += WRITTEN_AT_ONCE
 
 
@@ -110,6 +82,7 @@ def multiply_escapes(
     sums: tl.tensor,
     COLUMN_OF: tl.constexpr,
     COLS_PER_CODED: tl.constexpr,
+    CODING: tl.constexpr,
 ) -> tl.tensor:
     """Adds the terms of the block's escapes to [rows, items] sums, as tiles with a column each."""
     row, height, cols = block
@@ -125,6 +98,7 @@ def multiply_escapes(
         wanted = inside[:, None] & (items < batch)
         x = tl.load(x_ptr + items * cols + column[:, None], mask=wanted, other=0)
         in_row = inside[None, :] & (place[None, :] == places)
+        bits = widen_escapes(bits, CODING)
         sums = dot(tl.where(in_row, bits[None, :], 0).to(tl.int16), x, sums)
         at += MULTIPLIED_AT_ONCE
     return sums

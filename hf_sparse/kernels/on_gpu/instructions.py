@@ -78,6 +78,15 @@ def choose_bits(mask: tl.tensor, ones: tl.tensor, zeros: tl.tensor) -> tl.tensor
 
 
 @device_function
+def set_bits(word: tl.tensor, bits: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """`word | bits & mask`."""
+    if targets_ptx():
+        return _logic(word, bits, mask, 0xF8)
+    else:
+        return word | bits & mask
+
+
+@device_function
 def in_own_register(word: tl.tensor) -> tl.tensor:
     """The same word, but the assembler cannot tell that all threads agree on it.
 
@@ -215,6 +224,12 @@ def side_by_side(parts: tl.tuple, LEVELS: tl.constexpr) -> tl.tensor:
             joined = joined + (tl.join(parts[i], parts[i + (1 << LEVELS - level - 1)]),)
         parts = joined
     return tl.reshape(parts[0], (rows, parts[0].numel // rows))
+
+
+@device_function
+def interleave_bytes(even: tl.tensor, odd: tl.tensor) -> tl.tensor:
+    """Two tensors of [rows, n] words as one of [rows, 2 * n], in which their bytes take turns."""
+    return side_by_side((pick_bytes(even, odd, 0x5140), pick_bytes(even, odd, 0x7362)), 1)
 
 
 @device_function

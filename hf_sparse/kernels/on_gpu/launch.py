@@ -33,8 +33,9 @@ class Launch:
 
     Every call must bring tensors of the same dtypes, on one device. It keeps none of them.
     `registers` is how many a thread may have on NVIDIA, if the assembler is not to choose. With
-    `writes_bits`, the kernel sees the first tensor as integers of its width. A kernel that
-    `is_crowded` needs nearly all the registers, and some compilers spill it unless they are guided.
+    `writes_bits`, the kernel sees floats as integers of their width, since Triton refuses most fp8
+    pointers on most cards. A kernel that `is_crowded` needs nearly all the registers, and some
+    compilers spill it unless they are guided.
     """
 
     def __init__(
@@ -77,7 +78,7 @@ class Launch:
 
     def _launch_as_usual(self, tensors: tuple[torch.Tensor, ...], keeps_kernel: bool) -> None:
         if self._writes_bits:
-            tensors = as_bits(tensors[0]), *tensors[1:]
+            tensors = tuple(as_bits(own) if own.is_floating_point() else own for own in tensors)
         run = functools.partial(self.kernel[(self.programs,)], *tensors, *self.scalars)
         if not isinstance(self.kernel, triton.JITFunction):  # The interpreter takes any device.
             run(**self.options)

@@ -59,7 +59,7 @@ def _multiply_kernel(
     rows: tl.tensor,
     cols: tl.tensor,
     KINDS: tl.constexpr,
-    HAS_ESCAPES: tl.constexpr,
+    ESCAPED: tl.constexpr,
     OPEN: tl.constexpr,
     FETCH: tl.constexpr,
     READ: tl.constexpr,
@@ -98,7 +98,7 @@ def _multiply_kernel(
     col = tl.cast(0, cols.dtype)
     if PIPELINED:
         ahead = FETCH(sections, strips, cols, col, TILING, VARIANT)
-    if HAS_ESCAPES:
+    if ESCAPED is not None:
         bounds = escape_bounds(sections, row, height, cols // COLS_PER_CODED)
     state = OPEN(sections, matrices.to(tl.int64) * rows, strips, cols, col, VARIANT)
     item, warp, across, down = input_places(TILING, CHUNKS, ITEMS)
@@ -125,10 +125,10 @@ def _multiply_kernel(
         col += step
 
     total = add_fragments(sums, CHUNKS)
-    if HAS_ESCAPES:
+    if ESCAPED is not None:
         block = row, height, cols
         total = multiply_escapes(
-            sections, bounds, block, x_ptr, batch, total, COLUMN_OF, COLS_PER_CODED
+            sections, bounds, block, x_ptr, batch, total, COLUMN_OF, COLS_PER_CODED, ESCAPED
         )
     place, items = tl.arange(0, TILING.rows)[:, None], tl.arange(0, ITEMS)[None, :]
     if extra_ptr is not None and not CHOOSES:

@@ -8,6 +8,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
+from hf_sparse.kernels.on_gpu.codings import Coding
 from hf_sparse.kernels.on_gpu.launch import Launch
 from hf_sparse.kernels.on_gpu.sections import Types, locate
 from hf_sparse.kernels.plans import Plan
@@ -36,14 +37,15 @@ class TileReader:
     `open(sections, rows, strips, cols, col, VARIANT)` gives a state.
     `fetch(sections, strips, cols, col, TILING, VARIANT)` starts the loads that need no state.
     `read(sections, state, fetched, TILING, VARIANT)` gives the tile as integers and a new state.
-    `sections` are pointers, in the order of `types`, which starts with any ESCAPES.
+    `sections` are pointers, in the order of `types`, which starts with any ESCAPES. The further
+    planes of a coding come last.
     """
 
     open: Any
     fetch: Any
     read: Any
     types: Types
-    step: int  # For decoding. A thread then holds eight weights, which it can store at once.
+    step: int  # For decoding.
     ragged_rows: int  # As many as decoding has registers for where tiles are not all whole.
     product_step: int
     per_thread: int  # In a product, where a thread loads 16 bytes if it can.
@@ -54,6 +56,8 @@ class TileReader:
     # that gives the column of a row's n-th coded weight, and how many columns there are for each.
     column_of: Any = None
     cols_per_coded: int = 1
+    # For a format that codes exponents, how this matrix is stored.
+    coding: Callable[[Plan], Coding | None] = lambda plan: None
     # The format's own constants, from the plan and the distance between the starts of strips.
     variant: Callable[[Plan, int], Any] = lambda plan, span: 0
     # The launch of a kernel of the format's own that decodes all of this matrix, if it has one.
@@ -61,10 +65,11 @@ class TileReader:
 
     def arguments(self, plan: Plan, span: int) -> tuple[tuple[int, ...], dict[str, Any]]:
         """The offsets of the sections, and the constants that every tiled kernel takes."""
-        offsets, kinds = locate(plan, self.types)
+        coding = self.coding(plan)
+        offsets, kinds = locate(plan, {**self.types, **(coding.planes if coding else {})})
         return offsets, {
             "KINDS": kinds,
-            "HAS_ESCAPES": "escape_starts" in self.types,
+            "ESCAPED": coding if coding and coding.has_escapes else None,
             "OPEN": self.open,
             "FETCH": self.fetch,
             "READ": self.read,
