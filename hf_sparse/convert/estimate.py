@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 import statistics
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
@@ -115,7 +114,8 @@ def _by_class(source: Source, tensors: Tensors) -> tuple[_Inventory | None, list
     from hf_sparse.hosts.transformers.key_mapping import route_keys
 
     try:
-        dtype = source.checkpoint.config.dtype or _first_float_dtype(tensors)
+        named = source.checkpoint.config.dtype
+        dtype = named if isinstance(named, torch.dtype) else _first_float_dtype(tensors)
         outline = outline_in(source.checkpoint, dtype)
     except Exception as error:  # A model's code may raise anything, and the files are sound.
         why = str(error)[:300].strip()
@@ -163,7 +163,7 @@ def _candidates(
     return {
         key: Candidate(tensors[key], choice, dtype)
         for key in keys
-        if isinstance(choice := choices.get(key), Choice) and math.prod(tensors[key].spec.shape)
+        if isinstance(choice := choices.get(key), Choice) and tensors[key].spec.nbytes
     }
 
 

@@ -26,8 +26,8 @@ class GlimpsedContents(Contents):
             for key, lazy in contents.stored.items()
             if not is_bookkeeping(key)
         }
-        fields = {field.name: getattr(contents, field.name) for field in dataclasses.fields(cls)}
-        return cls(**fields | {"stored": contents.stored | stored})
+        whole = contents.stored | stored
+        return cls(whole, contents.manifest, contents.has_checksums, contents.records)
 
     def source_tensors(self, verifies: bool = False) -> Tensors:
         tensors = super().source_tensors(verifies=False)

@@ -28,7 +28,6 @@ _SHARE = 0.01  # This much of the weights is read, within the next two bounds.
 _LEAST_BYTES, _MOST_BYTES = 8_000, 16_000_000
 _MOST_PIECES = 192  # Each is a request.
 _PIECES_OF_A_TENSOR = 4  # Rows differ in scale, so a single one would compress too well.
-_LONGEST_ROW = 1 << 16
 _STAND_IN_WEIGHTS = 1 << 18  # At this size, a format's tables and padding no longer count.
 _GLIMPSES, _GLIMPSE_LENGTH = 3, 128
 _TYPICAL_DEVIATION = 0.02
@@ -42,18 +41,20 @@ class Candidate(NamedTuple):
     dtype: torch.dtype
 
     @property
-    def row_axes(self) -> int:
-        """How many of the last axes make a row. A convolution's has all but the first."""
-        shape = self.lazy.spec.shape
-        is_short = math.prod(shape[1:]) <= _LONGEST_ROW and not self.choice.transposed
-        return len(shape) - 1 if is_short else 1
+    def matrix(self) -> tuple[int, int]:
+        """Its outputs and inputs as a format holds it, with all experts' outputs together."""
+        *outputs, inputs = self.choice.held_shape(self.lazy.spec.shape)
+        return math.prod(outputs), inputs
+
+    @property
+    def row_length(self) -> int:
+        """The length of a row in the file, where a transposed weight has one for each input."""
+        return self.lazy.spec.shape[-1] if self.choice.transposed else self.matrix[1]
 
     @property
     def unit(self) -> int:
-        """The length of the shortest run that shows its pattern. 2:4 may run down the columns."""
-        shape = self.lazy.spec.shape
-        rows = math.gcd(4, shape[-2]) if self.choice.transposed else 1
-        return rows * math.prod(shape[-self.row_axes :])
+        """The length of the shortest run that shows its pattern. 2:4 runs along the inputs."""
+        return self.row_length * (math.gcd(4, self.matrix[1]) if self.choice.transposed else 1)
 
 
 def can_be_sampled(lazy: Lazy) -> bool:
@@ -188,7 +189,8 @@ def _typical_values(candidate: Candidate) -> torch.Tensor:
 def _share(candidate: Candidate, values: torch.Tensor) -> float:
     tensor = _stand_in(candidate, values).to(candidate.dtype).contiguous()
     lazy = Lazy(Spec(tensor.dtype, tuple(tensor.shape)), tensor.detach)
-    encoded = candidate.choice.encode("a sample", lazy, Growth(), tensor)
+    choice = candidate.choice._replace(transposed=False, folds=False)  # It is arranged already.
+    encoded = choice.encode("a sample", lazy, Growth(), tensor)
     return 1.0 if isinstance(encoded, Dense) else encoded.weight.nbytes / tensor.nbytes
 
 
@@ -197,14 +199,10 @@ def _stand_in(candidate: Candidate, values: torch.Tensor) -> torch.Tensor:
 
     Its inputs are as many as the tensor's, since formats pad and index along those.
     """
-    shape = candidate.lazy.spec.shape
-    outer, inner = shape[: -candidate.row_axes], shape[-candidate.row_axes :]
-    rows = values.view(-1, *inner)
+    (outputs, inputs), rows = candidate.matrix, values.view(-1, candidate.row_length)
+    enough = max(_STAND_IN_WEIGHTS // inputs, 1)
     if candidate.choice.transposed:
-        count = outer[-1]
-        outputs = max(_STAND_IN_WEIGHTS // count, 1)
-        rows = rows[:, :: math.ceil(inner[0] / outputs)]
-    else:
-        count = min(math.prod(outer), max(_STAND_IN_WEIGHTS // math.prod(inner), len(rows)))
-    repeated = rows.repeat(math.ceil(count / len(rows)), *[1] * len(inner))[:count]
-    return repeated.reshape(*[1] * (len(outer) - 1), *repeated.shape)
+        columns = rows[:, :: math.ceil(candidate.row_length / enough)]
+        return columns.repeat(math.ceil(inputs / len(rows)), 1)[:inputs].T
+    count = min(outputs, max(enough, len(rows)))
+    return rows.repeat(math.ceil(count / len(rows)), 1)[:count]
