@@ -28,6 +28,7 @@ _SHARE = 0.01  # This much of the weights is read, within the next two bounds.
 _LEAST_BYTES, _MOST_BYTES = 8_000, 16_000_000
 _MOST_PIECES = 192  # Each is a request.
 _PIECES_OF_A_TENSOR = 4  # Rows differ in scale, so a single one would compress too well.
+_LONG_ROW = 1024  # A longer row is sampled in parts, since one may be a whole expert.
 _STAND_IN_WEIGHTS = 1 << 18  # At this size, a format's tables and padding no longer count.
 _GLIMPSES, _GLIMPSE_LENGTH = 3, 128
 _TYPICAL_DEVIATION = 0.02
@@ -47,14 +48,12 @@ class Candidate(NamedTuple):
         return math.prod(outputs), inputs
 
     @property
-    def row_length(self) -> int:
-        """The length of a row in the file, where a transposed weight has one for each input."""
-        return self.lazy.spec.shape[-1] if self.choice.transposed else self.matrix[1]
-
-    @property
     def unit(self) -> int:
-        """The length of the shortest run that shows its pattern. 2:4 runs along the inputs."""
-        return self.row_length * (math.gcd(4, self.matrix[1]) if self.choice.transposed else 1)
+        """The length of a run that shows its pattern. 2:4 runs along the inputs."""
+        inputs = self.matrix[1]
+        if self.choice.transposed:
+            return math.gcd(4, inputs) * self.lazy.spec.shape[-1]
+        return inputs if inputs <= _LONG_ROW else math.gcd(inputs, _LONG_ROW)
 
 
 def can_be_sampled(lazy: Lazy) -> bool:
@@ -90,8 +89,8 @@ def shares_of_dense(candidates: Mapping[str, Candidate]) -> dict[str, float]:
     def borrowed(dtypes: tuple[object, ...]) -> float:
         """A kind that is too small for a piece goes by the others of its dtypes."""
         alike = [kind for kind in kinds if kind[1:] == dtypes]
-        if shares := [share for kind in alike if (share := measured[kind]) is not None]:
-            return statistics.median(shares)
+        if known := [(share, _nbytes(kinds[k])) for k in alike if (share := measured[k])]:
+            return sum(share * size for share, size in known) / sum(size for _, size in known)
         largest = max((c for kind in alike for c in kinds[kind]), key=lambda c: c.lazy.spec.nbytes)
         return _share(largest, _typical_values(largest))
 
@@ -109,6 +108,10 @@ def _kind(key: str, candidate: Candidate) -> tuple[object, ...]:
     return re.sub(r"(?<![^.])\d+(?![^.])", "*", key), candidate.lazy.spec.dtype, candidate.dtype
 
 
+def _nbytes(kind: list[Candidate]) -> int:
+    return sum(candidate.lazy.spec.nbytes for candidate in kind)
+
+
 class _Piece(NamedTuple):
     candidate: Candidate
     start: int
@@ -119,8 +122,7 @@ class _Piece(NamedTuple):
 
 
 def _measure(kinds: list[list[Candidate]]) -> list[float | None]:
-    total = sum(c.lazy.spec.nbytes for kind in kinds for c in kind)
-    budget = min(max(int(total * _SHARE), _LEAST_BYTES), _MOST_BYTES)
+    budget = min(max(int(sum(map(_nbytes, kinds)) * _SHARE), _LEAST_BYTES), _MOST_BYTES)
     kinds = [[c for c in kind if can_be_sampled(c.lazy)] for kind in kinds]
     chance = random.Random(0)
     plans = [
@@ -143,7 +145,7 @@ def _piece_length(candidate: Candidate, piece_bytes: int) -> int:
 
 def _count_pieces(kinds: list[list[Candidate]], budget: int) -> list[int]:
     """Deals the pieces out by size, but any kind that matters gets one before another has many."""
-    sizes = [sum(c.lazy.spec.nbytes for c in kind) for kind in kinds]
+    sizes = list(map(_nbytes, kinds))
     costs = {
         at: max(_piece_length(c, budget // _MOST_PIECES) * c.lazy.spec.dtype.itemsize for c in kind)
         for at, kind in enumerate(kinds)
@@ -199,10 +201,11 @@ def _stand_in(candidate: Candidate, values: torch.Tensor) -> torch.Tensor:
 
     Its inputs are as many as the tensor's, since formats pad and index along those.
     """
-    (outputs, inputs), rows = candidate.matrix, values.view(-1, candidate.row_length)
+    outputs, inputs = candidate.matrix
     enough = max(_STAND_IN_WEIGHTS // inputs, 1)
     if candidate.choice.transposed:
-        columns = rows[:, :: math.ceil(candidate.row_length / enough)]
+        rows = values.view(-1, width := candidate.lazy.spec.shape[-1])
+        columns = rows[:, :: math.ceil(width / enough)]
         return columns.repeat(math.ceil(inputs / len(rows)), 1)[:inputs].T
-    count = min(outputs, max(enough, len(rows)))
-    return rows.repeat(math.ceil(count / len(rows)), 1)[:count]
+    weights = inputs * min(outputs, max(enough, len(values) // inputs))
+    return values.repeat(math.ceil(weights / len(values)))[:weights].view(-1, inputs)

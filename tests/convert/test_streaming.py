@@ -84,8 +84,8 @@ def test_inspect_reads_no_weight(dense, run, tmp_path, monkeypatch):
     assert json.loads(run("inspect", tmp_path / "a", "--json").out) == json.loads(
         json.dumps(expected)
     )
-    assert "?" in run("inspect", dense).out
     assert {spec.dtype for spec in read} == {torch.uint8}  # These are the records.
+    assert "?" in run("inspect", dense).out
 
 
 def test_compress_checks_what_it_wrote(dense, run, fails, tmp_path, monkeypatch):
