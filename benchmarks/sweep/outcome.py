@@ -19,7 +19,8 @@ class Outcome:
     """`details` has the differences and errors, each with its step, or else why it was not run.
 
     `dense_shares` has the share of the matrices' bytes that stay dense with `embeddings=True`,
-    for each reason that `report` gives. `calls` names the methods whose outputs were compared.
+    for each reason. They are those of the type's default config, at its full size, if that can be
+    built. `calls` names the methods whose outputs were compared.
     """
 
     model_type: str

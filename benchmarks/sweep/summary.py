@@ -8,6 +8,8 @@ from benchmarks.sweep.outcome import Outcome, Verdict
 # A type may fail if it is here with a part of its error, and named in docs/compatibility.md.
 KNOWN_REFUSALS: dict[str, str] = {}
 
+MOST_DENSE = 0.15  # A type that leaves more of its matrices' bytes dense is listed.
+
 _FAILURES = (Verdict.WRONG, Verdict.REFUSED, Verdict.CRASHED)
 
 
@@ -24,7 +26,20 @@ def markdown(outcomes: Sequence[Outcome]) -> str:
     if failed := [outcome for outcome in outcomes if outcome.verdict in _FAILURES]:
         lines += ["", "| Type | Result | Known | First fault |", "|---|---|---|---|"]
         lines += map(_row, failed)
+    if dense := [outcome for outcome in outcomes if dense_share(outcome) > MOST_DENSE]:
+        lines += ["", f"| Over {MOST_DENSE:.0%} dense | Of its matrices | Why |", "|---|--:|---|"]
+        lines += map(_dense_row, dense)
     return "\n".join(lines)
+
+
+def dense_share(outcome: Outcome) -> float:
+    return sum(outcome.dense_shares.values())
+
+
+def _dense_row(outcome: Outcome) -> str:
+    shares = collections.Counter(outcome.dense_shares).most_common()
+    reasons = "; ".join(f"{why} ({share:.0%})" for why, share in shares if share >= 0.005)
+    return f"| `{outcome.model_type}` | {dense_share(outcome):.0%} | {reasons} |"
 
 
 def _row(outcome: Outcome) -> str:

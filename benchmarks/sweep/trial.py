@@ -17,9 +17,9 @@ from benchmarks.sweep import comparison
 from benchmarks.sweep.calls import run
 from benchmarks.sweep.dense import Dense, NotBuilt, describe, save_dense
 from benchmarks.sweep.outcome import Outcome, Verdict
+from benchmarks.sweep.shares import dense_shares
 from hf_sparse import SparseConfig, report
 from hf_sparse.cli.main import main
-from hf_sparse.formats import DENSE
 
 
 class CommandFailed(Exception):
@@ -76,7 +76,8 @@ class Trial:
             self._step, config = "load", SparseConfig(embeddings=embeddings)
             model = self._dense.load(self._dense.folder, quantization_config=config)
             if embeddings:
-                self._note_sizes(model)
+                self._has_compressed = bool(report(model).compressed_layers)
+                self._dense_shares = dense_shares(self._dense)
             self._compare_state(model, self._loaded)
             # The save comes before the run, since some models change their weights as they run.
             self._step = "save"
@@ -141,10 +142,3 @@ class Trial:
         if found := list(differences):
             more = f", and {len(found) - 1} more" if found[1:] else ""
             self._differences.append(f"{self._step}{self._setting}: {found[0]}{more}")
-
-    def _note_sizes(self, model: PreTrainedModel) -> None:
-        sizes, shares = report(model), self._dense_shares
-        total = sum(layer.dense_nbytes for layer in sizes.layers)
-        for layer in (layer for layer in sizes.layers if layer.format == DENSE):
-            shares[layer.note] = shares.get(layer.note, 0) + layer.dense_nbytes / total
-        self._has_compressed = bool(sizes.compressed_layers)

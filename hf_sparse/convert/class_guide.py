@@ -16,6 +16,7 @@ from hf_sparse.errors import warn
 from hf_sparse.hosts.transformers import internals
 from hf_sparse.hosts.transformers.conversions import edited_in_the_model
 from hf_sparse.hosts.transformers.key_mapping import route_keys
+from hf_sparse.hosts.transformers.missing_weights import Gaps
 from hf_sparse.hosts.transformers.outline import Outline
 from hf_sparse.hosts.transformers.pretrained import Checkpoint
 from hf_sparse.hosts.transformers.ties import differing_ties, untie
@@ -23,7 +24,6 @@ from hf_sparse.model.dense_reasons import EMBEDDING
 from hf_sparse.model.encoding import Pruner, cannot_prune_codes
 from hf_sparse.model.selection import Selection, heads_of, select
 from hf_sparse.model.settings import Settings
-from hf_sparse.model.ties import tied_groups
 from hf_sparse.nn.slots import weight_slots
 
 # It is given a weight's name in the model and its value, and returns the new value.
@@ -53,13 +53,9 @@ class ClassGuide:
     def missing(self) -> list[str]:
         """The model's parameters that a load would fill at random."""
         present = {name for route in self._routes.values() for name in route.targets}
-        groups = tied_groups(self._model)
-        return [
-            name
-            for name, _ in self._model.named_parameters()
-            if not present.intersection(groups.get(name, (name,)))
-            and not self.outline.may_be_missing(name)
-        ]
+        names = [name for name, _ in self._model.named_parameters(remove_duplicate=False)]
+        missing = set(Gaps(self._model, set(names) - present).missing)
+        return [name for name, _ in self._model.named_parameters() if name in missing]
 
     def has_compressed_ends(self, tensors: Tensors) -> bool:
         heads, slots = heads_of(self._model), weight_slots(self._model).items()

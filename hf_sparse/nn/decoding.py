@@ -27,6 +27,14 @@ class DecodingModule(CompressedModule):
     _hf_quantized_needs_local_tp = False  # None of its weights is compressed if it is sliced.
     _may_call_matmul = True
 
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        """Builds a dense module. PEFT, for one, makes its convolutions by `type(layer)(...)`."""
+        bases = type(self).__mro__
+        self.__class__ = next(
+            b for b in bases if issubclass(b, nn.Module) and not issubclass(b, CompressedModule)
+        )
+        type(self).__init__(self, *args, **kwargs)
+
     def __getattr__(self, name: str) -> Any:
         if name in self.__dict__.get("_held", ()):
             return self.dense_weight(name)

@@ -25,8 +25,7 @@ from hf_sparse.torch_internals import (
 
 Steps = tuple[Callable[[Any], Any], ...]  # They lead from the whole weight to a view of it.
 
-
-_requires_grad: Any = torch.Tensor.requires_grad.__get__  # type: ignore[attr-defined]
+_DETACH = torch.ops.aten.detach.default
 
 
 def _refuse(what: str) -> NoReturn:
@@ -68,6 +67,7 @@ class LazyWeight(torch.Tensor):
     reference: Reference
     _steps: Steps
     _is_reinterpreted = False  # It is true once any step has changed the dtype.
+    _seems_trainable = False
     on_freeze: Callable[[], object] | None = None
     grad_fn, is_leaf = None, True
 
@@ -99,7 +99,7 @@ class LazyWeight(torch.Tensor):
         with torch.inference_mode(False), torch.enable_grad():
             anchor = torch.empty(0, device="cpu", requires_grad=True)
             weight = _Untrained.apply(anchor, self.reference)
-        weight.on_freeze = self.on_freeze
+        weight.on_freeze, weight._seems_trainable = self.on_freeze, True
         return weight
 
     def seeming_a_parameter(self) -> "LazyWeight":
@@ -148,7 +148,10 @@ class LazyWeight(torch.Tensor):
         if op.is_view and (result := op.decompose(*args, **kwargs)) is not NotImplemented:
             return result
         if op.is_view and isinstance(args[0], cls):
-            return args[0]._view(lambda tensor: op(tensor, *args[1:], **kwargs))
+            view = args[0]._view(lambda tensor: op(tensor, *args[1:], **kwargs))
+            for piece in view if isinstance(view, list) else [view]:
+                piece._seems_trainable = args[0]._seems_trainable and op is not _DETACH
+            return view
         if args and isinstance(args[0], cls) and args[0].is_whole and not kwargs:
             rows = gather(args[0].reference, op, args)
             return cls._run(op, args, kwargs) if rows is None else rows
@@ -177,7 +180,7 @@ class LazyWeight(torch.Tensor):
         def decoded(weight: LazyWeight) -> torch.Tensor:
             tensor = plain.setdefault(id(weight), values(weight))
             # Under inference_mode, matmul arrives whole, and has yet to choose its kernel.
-            if torch.is_inference_mode_enabled() and not written and _requires_grad(weight):
+            if torch.is_inference_mode_enabled() and not written and weight._seems_trainable:
                 return tensor.detach().requires_grad_()
             return tensor
 

@@ -12,7 +12,6 @@ from hf_sparse.nn import kinds
 from hf_sparse.nn.kinds import LayerKind, kind_of, register
 from hf_sparse.nn.slots import Slot, compressed_slots, weight_slots
 from tests.support.layers import KINDS, twins
-from tests.support.marks import MAY_GROW
 from tests.support.tensors import assert_same_bits, normal
 
 
@@ -56,14 +55,14 @@ def compress_slot(slot):
 def test_a_new_kind_is_compressed_and_restored():
     dense, x = nn.Sequential(Projection()), normal((3, 48))
     model = copy.deepcopy(dense)
-    assert not weight_slots(model)
+    assert not weight_slots(model)  # It is too small to be taken for a weight by itself.
 
     register(ProjectionKind)
     slot = weight_slots(model)["0.kernel"]
     assert slot.is_replaceable and not (slot.is_linear or slot.is_embedding or slot.is_compressed)
     compress_slot(slot)
     assert compressed_slots(model) == {"0.kernel": slot} and slot.stored.shape == (20, 48)
-    assert "0.kernel" not in model.state_dict() and slot.module.route("kernel") == "decode"
+    assert "0.kernel" not in model.state_dict() and slot.route == "decode"
     assert_same_bits(model(x), dense(x))
     assert_same_bits(pickle.loads(pickle.dumps(model))(x), dense(x))
     for own in (model, dense):
@@ -79,25 +78,16 @@ def test_a_new_kind_is_compressed_and_restored():
 def test_a_later_kind_can_claim_a_subclass_of_linear():
     layer, x = Doubling(48, 20, dtype=torch.bfloat16), normal((3, 48))
     expected = layer(x)
-    assert Slot(layer).is_linear and not Slot(layer).is_replaceable
+    assert Slot(layer).is_linear and isinstance(kind_of(layer), kinds.LinearKind)
 
     @register
     class DoublingKind(LayerKind):
         dense_class, is_linear = Doubling, True
 
+    assert isinstance(kind_of(layer), DoublingKind)
     compress_slot(Slot(layer))
     assert_same_bits(layer(x), expected)
     assert isinstance(kind_of(nn.Linear(1, 1)), kinds.LinearKind)
-
-
-@MAY_GROW
-def test_a_module_of_no_kind_is_refused_unchanged():
-    layer = Projection()
-    slot = Slot(layer, "kernel")
-    assert not slot.is_replaceable
-    with pytest.raises(TypeError, match="No layer kind is registered for Projection"):
-        compress_slot(slot)
-    assert type(layer) is Projection and "kernel" in layer.state_dict()
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -11,6 +11,7 @@ import torch
 from transformers import PreTrainedModel
 
 from hf_sparse.backend import check_placement
+from hf_sparse.nn.module import payload_name
 from hf_sparse.nn.slots import compressed_slots
 from hf_sparse.patches import wrap_method
 
@@ -45,3 +46,11 @@ def _check_move(
     if compressed_slots(model):
         check_placement(fn(torch.empty(0, device="cpu")).device)
     return apply(model, fn, *args, **kwargs)
+
+
+def place_payloads(model: PreTrainedModel, device_map: dict[str, Any]) -> None:
+    """Where a map splits a module and names its own weights, each one's payloads go together."""
+    for name, slot in compressed_slots(model).items() if device_map else ():
+        payloads = [payload_name(name, part) for part in slot.stored.payloads]
+        if places := [device_map.pop(key) for key in (name, *payloads) if key in device_map]:
+            device_map |= dict.fromkeys(payloads, places[0])

@@ -182,6 +182,7 @@ class Oversight:
     after_reading: Callable[[LoadStateDictInfo], None]  # It comes before any gap is filled.
     # This gives the file of each tensor that stays as it is stored, or None if all of them do.
     unedited: Callable[[list[WeightTransform]], Mapping[str, str] | None]
+    amend_device_map: Callable[[dict[str, Any]], None]  # It comes before and after the reading.
 
 
 _SUPPLY, _OVERSIGHT = "_hf_sparse_supply", "_hf_sparse_oversight"
@@ -220,11 +221,13 @@ def _wrap_reading() -> None:
             exact = {f"^{re.escape(name)}$": dtype for name, dtype in oversight.dtypes.items()}
             plan = exact | (config.dtype_plan or {})
             call.arguments["load_config"] = dataclasses.replace(config, dtype_plan=plan)
+            oversight.amend_device_map(config.device_map or {})
             if "disk" in (config.device_map or {}).values():
                 _offload_from(call, oversight.unedited(config.weight_mapping or []))
         result = _read_supplied(read, call, supply) if supply else read(*call.args, **call.kwargs)
         if oversight is not None:
             oversight.after_reading(result[0])
+            oversight.amend_device_map(config.device_map or {})
         return result
 
     PreTrainedModel._load_pretrained_model = staticmethod(read_overseen)  # type: ignore[method-assign]

@@ -2,14 +2,17 @@
 
 import copy
 import functools
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
 from torch import nn
 
 from hf_sparse.hosts.transformers.ties import restore_weights, submodels
+from hf_sparse.model.dense_reasons import note_dense
 from hf_sparse.model.state import dense_parameters
-from hf_sparse.nn.slots import compressed_slots
+from hf_sparse.model.ties import payload_identity
+from hf_sparse.nn.slots import Slot, compressed_slots
 from hf_sparse.patches import wrap_method
 
 
@@ -52,6 +55,7 @@ def _inject_whole_adapter(
 
     The check comes afterwards, since PEFT turns some `target_modules` into `target_parameters`.
     """
+    _restore_targets(model, tuner.peft_config.get(adapter_name))
     try:
         return inject(tuner, model, adapter_name, *args, **kwargs)
     finally:  # If no target is left, PEFT raises an error of its own that misses the cause.
@@ -60,13 +64,29 @@ def _inject_whole_adapter(
             _refuse_compressed(model, target)
 
 
+def _named_by(model: nn.Module, target: str) -> dict[str, Slot]:
+    slots = compressed_slots(model).items()
+    return {n: s for n, s in slots if f".{n}".replace(".base_layer", "").endswith(f".{target}")}
+
+
+def _restore_targets(model: nn.Module, config: object) -> None:
+    """A weight that is no layer's, such as Llama 4's experts, can only be adapted while dense."""
+    holders = Counter(map(payload_identity, compressed_slots(model).values()))
+    for target in getattr(config, "target_parameters", None) or ():
+        for slot in _named_by(model, target).values():
+            is_alone = holders[payload_identity(slot)] == 1
+            if slot.runs_own_forward and is_alone and not slot.weight.is_meta:
+                slot.restore()
+                note_dense(slot, "in an adapter's target_parameters")
+
+
 def _refuse_compressed(model: nn.Module, target: str) -> None:
-    for name, slot in compressed_slots(model).items():
-        if not f".{name}".replace(".base_layer", "").endswith(f".{target}"):
-            continue
+    for name, slot in _named_by(model, target).items():
         if slot.attribute == "weight":
             what, pattern = "a compressed weight", f"re:.*{target.removesuffix('.weight')}"
             other_way = "name the layer in target_modules"
+        elif slot.runs_own_forward:
+            what, pattern, other_way = "a compressed weight", f"re:.*{target}", "leave it out"
         else:
             what, pattern, other_way = "compressed experts", "re:.*experts", "leave them out"
         raise RuntimeError(

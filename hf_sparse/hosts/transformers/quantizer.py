@@ -27,7 +27,7 @@ from hf_sparse.hosts.transformers.dense_rules import (
     set_misfits_aside,
     unusual_dtypes,
 )
-from hf_sparse.hosts.transformers.devices import check_device_map
+from hf_sparse.hosts.transformers.devices import check_device_map, place_payloads
 from hf_sparse.hosts.transformers.key_mapping import (
     Conversions,
     ExactRenaming,
@@ -104,7 +104,8 @@ class SparseQuantizer(SavingQuantizer):
         loading = _Loading(model, files, expected, LoadOptions.current(), is_lenient)
         self._loading, after_reading = loading, functools.partial(self._after_reading, loading)
         unpruned = functools.partial(_unpruned_in_files, loading)
-        oversight = internals.Oversight(unusual_dtypes(model, expected), after_reading, unpruned)
+        dtypes, amend = unusual_dtypes(model, expected), functools.partial(place_payloads, model)
+        oversight = internals.Oversight(dtypes, after_reading, unpruned, amend)
         internals.oversee_reading(model, oversight)
         self._is_distributed = is_distributed(model)
         origin = origin_of(str(model.name_or_path), files)
