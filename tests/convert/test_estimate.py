@@ -143,6 +143,13 @@ def test_a_compressed_model_needs_only_its_headers(head, llama, hub, run, shown,
     assert "huffman" in (told := run("inspect", REPO)).out and "ignores" in told.err
 
 
+def test_so_does_one_that_a_model_saved(llama, hub, shown, tmp_path):
+    model = hf_sparse.load(llama, quantization_config=hf_sparse.SparseConfig())
+    model.save_pretrained(tmp_path / "saved", max_shard_size="3MB")
+    hub.add(REPO, tmp_path / "saved")
+    assert shown(REPO) == shown(tmp_path / "saved") and fetched_share(hub) < 0.02
+
+
 def test_a_server_that_ignores_ranges(llama, hub, run):
     hub.add(REPO, llama)
     hub.allows_ranges = False
