@@ -4,7 +4,10 @@ import re
 
 from torch import nn
 
+from hf_sparse.nn.arrangement import folded_shape
+
 _LEAST_WEIGHTS = 1024  # A smaller weight would save less than a format's own tables take.
+_LEAST_COLUMNS = 32  # Rows are padded, so a narrower matrix, such as Mamba's A_log, saves little.
 
 _TABLE = re.compile(r"(^|_)(\w*emb\w*|pos|position\w*|tables?|tokens?|codebooks?|wte|wpe)(_|$)")
 _ROUTER = re.compile(r"(Router|Gate|Gating)$")
@@ -19,6 +22,7 @@ def is_large(parameter: nn.Parameter | None) -> bool:
         and parameter.is_floating_point()
         and parameter.numel() >= _LEAST_WEIGHTS
         and parameter.numel() > max(parameter.shape)
+        and folded_shape(parameter.shape)[-1] >= _LEAST_COLUMNS
     )
 
 

@@ -25,7 +25,7 @@ from hf_sparse.torch_internals import (
 
 Steps = tuple[Callable[[Any], Any], ...]  # They lead from the whole weight to a view of it.
 
-_DETACH = torch.ops.aten.detach.default
+_DETACH, _LINEAR = torch.ops.aten.detach.default, torch.ops.aten.linear.default
 
 
 def _refuse(what: str) -> NoReturn:
@@ -152,6 +152,8 @@ class LazyWeight(torch.Tensor):
             for piece in view if isinstance(view, list) else [view]:
                 piece._seems_trainable = args[0]._seems_trainable and op is not _DETACH
             return view
+        if op is _LINEAR and isinstance(args[1], cls) and args[1]._seems_trainable:
+            return op.decompose(*args, **kwargs)  # In here, its transpose would not seem so.
         if args and isinstance(args[0], cls) and args[0].is_whole and not kwargs:
             rows = gather(args[0].reference, op, args)
             return cls._run(op, args, kwargs) if rows is None else rows

@@ -53,7 +53,8 @@ def file(model, tmp_path):
 
 
 def test_a_plain_module_shrinks_in_place_and_computes_the_same(dense, model):
-    assert set(formats(model)) == {"table", "attention.out_proj", "mlp.0", "mlp.3"}
+    attention = {"attention.in_proj_weight", "attention.out_proj"}
+    assert set(formats(model)) == {"table", *attention, "mlp.0", "mlp.3"}
     assert hf_sparse.report(model).dense_nbytes == hf_sparse.report(dense).nbytes
     assert_same_bits(model(TOKENS), dense(TOKENS))
     assert compress_model(dense) is dense and "table" not in formats(dense)

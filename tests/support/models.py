@@ -67,11 +67,11 @@ MORE_ARCHITECTURES = {
         "Gemma3ForConditionalGeneration",
         {"text_config": {**_DECODER, "head_dim": 32}, "vision_config": _TOWER}
         | {"mm_tokens_per_image": 4, "image_token_index": 95},
-        23,
+        26,
     ),
     "masked_bert": ("BertForMaskedLM", _SIZES, 13),
-    "whisper": ("WhisperForConditionalGeneration", _WHISPER, 16),
-    "vit": ("ViTForImageClassification", _TOWER, 6),
+    "whisper": ("WhisperForConditionalGeneration", _WHISPER, 18),
+    "vit": ("ViTForImageClassification", _TOWER, 7),
     "mamba": (
         "MambaForCausalLM",
         {"vocab_size": 96, "hidden_size": 64, "num_hidden_layers": 1, "time_step_rank": 16},

@@ -102,8 +102,9 @@ def test_a_custom_linear_class_keeps_its_own_forward(tmp_path):
         vocab_size=96, hidden_size=64, num_hidden_layers=1, num_attention_heads=2
     )
     tf.FalconForCausalLM(config).bfloat16().save_pretrained(tmp_path)
-    with pytest.warns(SparseWarning, match="nothing was compressed.*FalconLinear is a custom"):
-        load_compressed(tmp_path)
+    with pytest.warns(SparseWarning, match="4 layers run exact: FalconLinear multiplies in its"):
+        model = load_compressed(tmp_path, matmul="fused")
+    assert {layer.route for layer in report(model).compressed_layers} == {"decode"}
 
 
 @pytest.mark.parametrize("architecture", ["llama", "nomic_bert"])
