@@ -29,11 +29,10 @@ class DecodingModule(CompressedModule):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         """Builds a dense module. PEFT, for one, makes its convolutions by `type(layer)(...)`."""
-        bases = type(self).__mro__
-        self.__class__ = next(
-            b for b in bases if issubclass(b, nn.Module) and not issubclass(b, CompressedModule)
-        )
-        type(self).__init__(self, *args, **kwargs)
+        bases = (base for base in type(self).__mro__ if issubclass(base, nn.Module))
+        dense_class: Any = next(base for base in bases if not issubclass(base, CompressedModule))
+        self.__class__ = dense_class
+        dense_class.__init__(self, *args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
         if name in self.__dict__.get("_held", ()):

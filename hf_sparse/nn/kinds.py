@@ -23,6 +23,15 @@ from hf_sparse.nn.layers import CompressedLinear
 from hf_sparse.nn.module import CompressedModule, joined_class
 
 
+def _decoding_class(
+    base: type[DecodingModule], own: type[nn.Module], prefix: str
+) -> type[CompressedModule] | None:
+    try:
+        return joined_class(base, own, prefix + own.__name__)
+    except Exception:  # A class may refuse a subclass in any way, and then stays dense.
+        return None
+
+
 class LayerKind:
     """A family of modules whose weights are found and compressed in the same way.
 
@@ -48,8 +57,7 @@ class LayerKind:
 
     def compressed_class(self, module: nn.Module) -> type[CompressedModule] | None:
         """Returns the class that the dense `module` takes on, or None if it must stay dense."""
-        own = type(module)
-        return joined_class(DecodingModule, own, f"Compressed{own.__name__}")
+        return _decoding_class(DecodingModule, type(module), "Compressed")
 
     def on_compress(self, module: nn.Module, name: str, dense: torch.Tensor) -> None:
         """Runs once the weight `dense` has left the module, and before its payloads arrive."""
@@ -99,7 +107,7 @@ class UnknownKind(LayerKind):
         if isinstance(module, nn.RNNBase):
             return None
         # The name stays, since device maps and wrapping policies know a model's blocks by it.
-        return joined_class(DecodingModule, type(module), type(module).__name__)
+        return _decoding_class(DecodingModule, type(module), prefix="")
 
 
 @register
@@ -118,8 +126,7 @@ class ConvolutionKind(LayerKind):
         return ("weight",) if is_own or isinstance(module, CompressedModule) else ()
 
     def compressed_class(self, module: nn.Module) -> type[CompressedModule] | None:
-        own = type(module)
-        return joined_class(DecodingConvolution, own, f"Compressed{own.__name__}")
+        return _decoding_class(DecodingConvolution, type(module), "Compressed")
 
 
 @register

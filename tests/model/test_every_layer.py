@@ -93,8 +93,8 @@ def test_outputs_gradients_and_files_are_the_dense_module_s(name, tmp_path):
     assert_same_bits(model(x).detach(), dense(x).detach())
 
 
-@pytest.mark.filterwarnings("ignore:`torch.jit.trace")
-@pytest.mark.parametrize("name", ["conv2d", "subclass"])
+@pytest.mark.filterwarnings("ignore:`torch.jit.trace", "ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize("name", ["conv2d", "subclass", "attention"])
 def test_it_compiles_traces_and_pickles(name):
     dense, model, x = twins(name)
     with torch.no_grad():

@@ -29,13 +29,20 @@ class TransformersHost(Host):
 
     def heads(self, model: PreTrainedModel) -> dict[nn.Module, bool]:
         in_base = {id(module) for module in model.base_model.modules()}
-        outside = {k: s for k, s in weight_slots(model).items() if id(s.module) not in in_base}
+        slots = weight_slots(model)
+        outside = {k: s for k, s in slots.items() if id(s.module) not in in_base}
         classifiers = [
             s.module for k, s in outside.items() if _CLASSIFIER.search(k) and not s.is_embedding
         ]
         head = model.get_output_embeddings()
         for_tokens = [] if head is None else list(head.modules())
         for_tasks = [*classifiers, *[s.module for s in outside.values() if s.is_linear][-1:]]
+        ties = self.declared_ties(model)
+        tables = {key for key, slot in slots.items() if slot.is_table}
+        # A head that shares a table, as LUKE's for entities does, goes wherever that goes.
+        for_tokens += [
+            s.module for k, s in outside.items() if s.module in for_tasks and ties.get(k) in tables
+        ]
         return dict.fromkeys(for_tasks, False) | dict.fromkeys(for_tokens, True)
 
     def declared_ties(self, model: PreTrainedModel) -> Mapping[str, str]:

@@ -97,6 +97,9 @@ class CompressWeights(ConversionOps):
             return self._leave_dense(name, weight, slots, SHARDED)
         empty: Any = target.slot.weight
         expected = (empty.to_local() if is_sharded(target.slot) else empty).shape
+        if weight.shape != expected and target.slot.runs_own_forward:
+            # The caller may have asked for other channels or positions, which are then made anew.
+            return self._leave_dense(name, weight, slots, "the checkpoint has another shape")
         check_shape(name, weight.shape, expected)
         if target.group in self._tied:
             _check_tied(weight, self._tied[target.group], target.group)

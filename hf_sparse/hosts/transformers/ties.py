@@ -10,7 +10,7 @@ from hf_sparse.accelerate_internals import is_offloaded
 from hf_sparse.checkpoint.payloads import possible_payloads
 from hf_sparse.checkpoint.tensors import Lazy, Tensors
 from hf_sparse.hosts.transformers import internals
-from hf_sparse.model.state import dense_view
+from hf_sparse.model.state import dense_parameters, dense_view
 from hf_sparse.model.ties import payload_identity
 from hf_sparse.model.training import stop_watching
 from hf_sparse.nn.module import payload_name
@@ -27,7 +27,7 @@ def untie(model: PreTrainedModel, names: Collection[str]) -> None:
         if isinstance(part, PreTrainedModel):
             own = {name.removeprefix(f"{prefix}.") for name in names if name.startswith(prefix)}
             ties = _expanded_ties(part)
-            internals.set_own_ties(part, {a: b for a, b in ties.items() if a not in own})
+            _declare(part, {a: b for a, b in ties.items() if a not in own})
             for name in own:
                 part.all_tied_weights_keys.pop(name, None)
     for name in names:
@@ -35,6 +35,17 @@ def untie(model: PreTrainedModel, names: Collection[str]) -> None:
         parameters = model.get_submodule(owner)._parameters
         if (shared := parameters.get(attribute)) is not None:
             parameters[attribute] = nn.Parameter(shared.data, shared.requires_grad)
+
+
+def _declare(part: PreTrainedModel, ties: Mapping[str, str]) -> None:
+    """Transformers may take a name for a prefix, and I-BERT has `weight_integer` by `weight`."""
+    tensors = (*dense_parameters(part, remove_duplicate=False), *part.named_buffers())
+
+    def exact(name: str) -> str:
+        is_a_prefix = any(other != name and other.startswith(name) for other, _ in tensors)
+        return f"(?:{name})$" if is_a_prefix else name
+
+    internals.set_own_ties(part, {exact(a): exact(b) for a, b in ties.items()})
 
 
 def differing_ties(model: PreTrainedModel, tensors: Tensors) -> list[str]:
@@ -59,7 +70,7 @@ def tie_payloads(model: PreTrainedModel) -> None:
         slots = [(name, slot) for name, slot in every if slot.is_compressed]
         names = {n: [payload_name(n, p) for p in s.stored.payloads] for n, s in slots}
         if names.keys() & (own := _expanded_ties(part) if names else {}).keys():
-            internals.set_own_ties(part, _renamed(own, names))
+            _declare(part, _renamed(own, names))
         part.all_tied_weights_keys = _renamed(part.all_tied_weights_keys, names)
 
 
@@ -71,7 +82,7 @@ def untie_payloads(model: nn.Module) -> None:
             slots = weight_slots(part, remove_duplicate=False)
             names = {key: [owner] for key, owner, _ in named if owner in slots}
             if names.keys() & own.keys():
-                internals.set_own_ties(part, _renamed(own, names))
+                _declare(part, _renamed(own, names))
             part.all_tied_weights_keys = _renamed(every, names)
 
 

@@ -7,7 +7,7 @@ import torch
 import transformers as tf
 from peft import LoraConfig, get_peft_model
 
-from hf_sparse import CheckpointError, SparseConfig, load, report
+from hf_sparse import CheckpointError, SparseConfig, SparseWarning, load, report
 from hf_sparse.cli.main import main
 from hf_sparse.nn.slots import compressed_slots
 from tests.support.tensors import assert_same_bits
@@ -66,6 +66,26 @@ def test_a_map_may_offload_a_convolution_and_name_a_module_s_own_weight(tmp_path
         assert slots["embeddings.patch_embeddings.projection.weight"].weight.is_meta
         assert "embeddings.position_embeddings" in slots
         assert_same_bits(run(own), run(model))
+
+
+def test_a_table_of_an_unknown_class_stays_tied_to_its_head(tmp_path):
+    dense = tf.IBertForMaskedLM(tf.IBertConfig(**_TEXT, intermediate_size=64)).bfloat16().eval()
+    dense.save_pretrained(tmp_path)
+    load(tmp_path, quantization_config=SparseConfig(embeddings=True)).save_pretrained(tmp_path)
+    model, tokens = load(tmp_path), torch.randint(96, (2, 6))
+    assert "ibert.embeddings.word_embeddings.weight" in compressed_slots(model)
+    assert_same_bits(model(tokens).logits, dense(tokens).logits)
+    assert model.dequantize().lm_head.decoder.weight is model.get_input_embeddings().weight
+
+
+def test_a_convolution_of_another_size_is_made_anew_only_on_purpose(tmp_path):
+    saved("vit", tmp_path)
+    loading = {"quantization_config": SparseConfig(), "num_channels": 4}
+    with pytest.raises(CheckpointError, match="projection"):
+        tf.ViTModel.from_pretrained(tmp_path, **loading)
+    with pytest.warns(SparseWarning, match="random"):
+        model = tf.ViTModel.from_pretrained(tmp_path, ignore_mismatched_sizes=True, **loading)
+    assert model.embeddings.patch_embeddings.projection.weight.shape == (64, 4, 4, 4)
 
 
 def test_a_saved_convolution_keeps_its_own_shape(tmp_path):

@@ -110,15 +110,15 @@ def test_a_custom_linear_class_keeps_its_own_forward(tmp_path):
 @pytest.mark.parametrize("architecture", ["llama", "nomic_bert"])
 def test_if_nothing_was_compressed_the_user_is_told_why(architecture, checkpoint, tmp_path):
     cls = model_class(architecture)
-    with pytest.warns(SparseWarning, match="nothing was compressed. 14 .*dtype=torch.bfloat16"):
-        model = load_compressed(checkpoint(architecture, torch.float32), cls)
+    with pytest.warns(SparseWarning, match="nothing was compressed. 14 .*no format holds float64"):
+        model = load_compressed(checkpoint(architecture, torch.float64), cls)
     model.save_pretrained(tmp_path)
     assert_same_bits(outputs(cls.from_pretrained(tmp_path)), outputs(model))
 
 
 def test_huffman_refuses_another_dtype_and_takes_one_that_was_asked_for(checkpoint):
-    folder = checkpoint("llama", torch.float16)
-    with pytest.raises(FormatError, match="model.layers.0.*not float16.*bfloat16, which rounds"):
+    folder = checkpoint("llama", torch.float64)
+    with pytest.raises(FormatError, match="model.layers.0.*not float64.*bfloat16, which rounds"):
         load_compressed(folder, format="huffman")
     model = load_compressed(folder, loading={"dtype": torch.bfloat16}, format="huffman")
     assert_same_bits(outputs(model), outputs(hf_sparse.load(folder, dtype=torch.bfloat16)))
@@ -143,10 +143,10 @@ def test_prune_spares_heads_is_recorded_and_is_never_applied_again(checkpoint, t
 
 
 def test_a_pruned_layer_that_stays_dense_is_still_pruned(checkpoint):
-    folder = checkpoint("gpt2", torch.float32)
+    folder = checkpoint("gpt2", torch.float64)
     with pytest.warns(SparseWarning, match="nothing was compressed"):
         model = load_compressed(folder, prune=0.01)
-    names = [name for name, note in notes(model).items() if "too few zeros" in note]
+    names = [name for name, note in notes(model).items() if "no format holds" in note]
     assert len(names) == 8
     assert_same_bits(outputs(model), outputs(prune_like(hf_sparse.load(folder), names, 0.01)))
 
