@@ -22,7 +22,7 @@ _BY_CHOICE = (EMBEDDING, HEAD, IGNORED, UNTARGETED)  # The same settings never g
 
 def accept_old_payloads(model: nn.Module) -> None:
     for slot in weight_slots(model).values():
-        if (reason := why_dense(slot)) and reason not in _BY_CHOICE:
+        if why_dense(slot) not in (None, *_BY_CHOICE) and slot.is_replaceable:
             # Version 1 does not tell its dtype, and the model may be cast before the payloads come.
             matrix = Spec(slot.weight.dtype, slot.held_shape)
             hook = functools.partial(_decode_payloads, slot.attribute, matrix)

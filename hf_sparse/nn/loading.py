@@ -16,7 +16,7 @@ from hf_sparse.errors import CheckpointError, FormatError, warn
 from hf_sparse.formats import PARTS, CompressedTensor, Stored, upgrade
 from hf_sparse.nn.marker import MARKER, settle_marker
 from hf_sparse.nn.state import NO_VALUES, Payloads, identify, payload_name, why_unidentified
-from hf_sparse.nn.writing import Reference, Tie, assign, hand_over, tie_of
+from hf_sparse.nn.writing import Tie, assign, hand_over, tie_of
 
 # A weight that has been checked: payloads in the layout that the module holds, or dense values.
 Arrival = CompressedTensor | torch.Tensor
@@ -117,9 +117,7 @@ def _has_values(module: Any, name: str) -> bool:
 
 def _from_dense(module: Any, name: str, dense: torch.Tensor, assigns: bool) -> Arrival:
     _check_tensors([dense], needs_values=assigns or _has_values(module, name))
-    # The weights of one module share a dtype, and are assigned one at a time.
-    can_take_dtype = len(module._held) == 1 and dense.is_floating_point()
-    if assigns and dense.dtype != module.compute_dtype and not can_take_dtype:
+    if assigns and not (dense.is_floating_point() and module.can_hold_dtype(dense.dtype)):
         raise CheckpointError(
             f"it is {dtype_name(dense.dtype)}, and assigning cannot give this compressed module "
             "that dtype. Cast the model with .to(dtype) first, or pass assign=False"
@@ -138,10 +136,8 @@ def _from_payloads(module: Any, name: str, given: Payloads, assigns: bool) -> Ar
     if held.is_current and (found.matrix, found.scaling) == (held.matrix, held.scaling):
         with contextlib.suppress(FormatError):  # Only 2:4 refuses some values.
             return upgrade(weight, held.format).to(weight.device)
-    current = upgrade(weight).to(weight.device)
-    return Reference(
-        current, module.dtype_of(name), module.arrangement(name), is_parameter=False
-    ).decode()
+    decoded = upgrade(weight).to(weight.device).decompress()
+    return module.arrangement(name).to_dense(decoded, module.dtype_of(name))
 
 
 def _write(module: Any, name: str, arrival: Arrival) -> None:
@@ -173,7 +169,7 @@ def _assign(module: Any, name: str, arrival: Arrival) -> None:
         other, own = _SUCCESSORS[tie][0](), _SUCCESSORS[tie][1]
         is_held = own in getattr(other, "_held", ())  # It may be gone, or dense again.
         if is_held and _are_equal(other.stored(own), module.stored(name)):
-            hand_over([(module, name)], other.stored(own), module.compute_dtype)
+            hand_over([(module, name)], other.stored(own), module.dtype_of(name))
     _SUCCESSORS[tie] = weakref.ref(module), name
 
 

@@ -8,7 +8,7 @@ from torch import nn
 
 import hf_sparse
 from hf_sparse import SparseConfig, SparseWarning
-from hf_sparse.formats import Quantized, Stored, compress_quantized
+from hf_sparse.formats import Quantized, compress_quantized
 from hf_sparse.formats.tensor import encode_as
 from hf_sparse.nn.slots import Slot
 from hf_sparse.pruning.magnitude import prune_by_magnitude
@@ -70,10 +70,7 @@ def test_plain_codes_keep_their_scales(assign):
     plain.payloads["scales"] = other.payloads["scales"]
     layer.load_state_dict(state_of(plain, [""]), assign=assign)
     assert_same_bits(layer.weight.clone(), other.decompress())
-    assert (held.format, Stored.describing(layer.compressed)) == (
-        "huffman",
-        Stored.describing(held),
-    )
+    assert (layer.compressed.format, layer.compressed.scaling) == ("huffman", held.scaling)
 
     layer.load_state_dict(state_of(hf_sparse.compress(weight := values()), [""]), assign=assign)
     assert_same_bits(layer.weight.clone(), weight)
@@ -110,6 +107,20 @@ def test_a_dense_weight_is_cast_or_assigned_as_torch_does():
     assert_both_hold(model, weight.bfloat16())
     model.to("meta").load_state_dict(state_of(weight), assign=True)
     assert_both_hold(model, weight)
+
+
+@BOTH_WAYS
+def test_a_convolution_takes_a_dense_weight_and_another_format(assign):
+    def compressed(layer, format="auto"):
+        return hf_sparse.compress_model(copy.deepcopy(layer), SparseConfig(format))
+
+    own, first, second = (nn.Conv2d(32, 64, 3, dtype=torch.bfloat16) for _ in range(3))
+    model, x = compressed(own), torch.randn(1, 32, 4, 4).bfloat16()
+    model.load_state_dict(first.state_dict(), assign=assign)
+    assert_same_bits(model(x), first(x))
+    model.load_state_dict(compressed(second, "fixed12").state_dict(), assign=assign)
+    assert_same_bits(model(x), second(x))
+    assert Slot(model).stored.format == "huffman"
 
 
 @BOTH_WAYS
