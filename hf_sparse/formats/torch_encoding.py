@@ -14,7 +14,7 @@ from torch.nn.functional import pad
 from hf_sparse.backend import load_kernels
 from hf_sparse.bits.views import Spec, as_bits, is_nonzero
 from hf_sparse.formats.base import Format
-from hf_sparse.formats.huffman.layout import BFLOAT16_WIDTHS
+from hf_sparse.kernels.exponents import BFLOAT16_WIDTHS
 from hf_sparse.kernels.plans import Sections
 from hf_sparse.kernels.reference import pack_fields
 from hf_sparse.kernels.segments import build_index, count_ones_by_segment

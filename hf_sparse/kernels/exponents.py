@@ -34,6 +34,7 @@ END = (1 << 63) - 1
 ESCAPE_BITS = 64
 
 FLOAT32_BITS, FLOAT16_BITS, FLOAT8_BITS = 24, 11, 4  # The raw bits of each.
+BFLOAT16_WIDTHS = (8, 7)  # Those that a bf16 may have. Only the stacked formats use seven.
 
 # These two go by the number of raw bits. The second has the symbol's bits, where it has not all.
 SWAPPED_BITS = {8: 0x80, 7: 0xC0, FLOAT32_BITS: 0x80, FLOAT16_BITS: 0, FLOAT8_BITS: 0}

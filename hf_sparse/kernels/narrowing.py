@@ -6,7 +6,8 @@ that type, and its decoders widen it.
 
 import torch
 
-from hf_sparse.bits.views import flat_chunks, have_same_bits
+from hf_sparse.bits.views import Spec, flat_chunks, have_same_bits
+from hf_sparse.kernels.exponents import BFLOAT16_WIDTHS, raw_spec
 from hf_sparse.kernels.planes import raw_widths_of
 
 # The narrowest comes first. bfloat16 has three bits of mantissa fewer than float16.
@@ -18,10 +19,26 @@ def narrower_dtypes(dtype: torch.dtype) -> tuple[torch.dtype, ...]:
     return _BY_WIDTH[: _BY_WIDTH.index(dtype)] if dtype in _BY_WIDTH else ()
 
 
-def raw_widths_for(dtype: torch.dtype, of_bfloat16: tuple[int, ...]) -> dict[int, torch.dtype]:
+def raw_widths_for(
+    dtype: torch.dtype, of_bfloat16: tuple[int, ...] = BFLOAT16_WIDTHS
+) -> dict[int, torch.dtype]:
     """Returns what a matrix of `dtype` may be stored as, by the raw bits. Its own type is first."""
     stored = dtype, *narrower_dtypes(dtype)
     return {raw_bits: own for own in stored for raw_bits in raw_widths_of(own, of_bfloat16)}
+
+
+def raw_bits_in(matrix: Spec, raw_shape: tuple[int, ...]) -> int:
+    """Returns the raw bits of a weight, which the width of a sound payload `raw` tells."""
+    cols, possible = matrix.shape[1], raw_widths_for(matrix.dtype)
+    # In a short row, 7 bits take as many words as 8. Only rows of 256 ever have 7, so 8 wins.
+    return max(bits for bits in possible if raw_spec(0, cols, bits).shape[1] == raw_shape[1])
+
+
+def nearest_raw_spec(matrix: Spec, found: Spec, of_bfloat16: tuple[int, ...]) -> Spec:
+    """Returns `found` if it is a sound `raw`, and otherwise that of the matrix's own dtype."""
+    rows, cols = matrix.shape
+    possible = [raw_spec(rows, cols, bits) for bits in raw_widths_for(matrix.dtype, of_bfloat16)]
+    return found if found in possible else possible[0]
 
 
 def likely_dtypes(matrix: torch.Tensor) -> list[torch.dtype]:

@@ -110,7 +110,7 @@ def test_verify_says_when_pruning_is_the_cause(dense, run, fails, tmp_path):
 def test_compress_never_rounds_unasked(checkpoint, run, fails, tmp_path):
     wide = shutil.copytree(checkpoint("llama", torch.float32), tmp_path / "wide")
     edit_config(wide, lambda config: config.update(dtype="bfloat16"))
-    assert "--dtype bfloat16 (which rounds)" in run("compress", wide, tmp_path / "copy").err
+    assert "from 32 to 2" in run("compress", wide, tmp_path / "copy").out
     run("verify", tmp_path / "copy", "--against", wide)
     assert "14 of 16" in run("compress", wide, tmp_path / "out", "--dtype", "bfloat16").out
     assert "pass --dtype bfloat16" in fails("verify", tmp_path / "out", "--against", wide)

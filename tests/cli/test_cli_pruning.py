@@ -70,7 +70,7 @@ def test_prune_fails_before_the_long_part(dense, text, fails, tmp_path, monkeypa
     prune += [*WANDA, "--calibration", text]
     assert "--length 2048 or less" in fails(*prune, "--length", 9999)
     assert "--sparsity 2:4" in fails(*prune, "--sparsity", "4:8", "--format", "2:4")
-    assert "--dtype bfloat16" in fails(*prune, "--dtype", "float32", "--format", "2:4+huffman")
+    assert "--dtype bfloat16" in fails(*prune, "--dtype", "float32", "--format", "fixed12")
     assert "not a multiple of 7" in fails(*prune, "--sparsity", "1:7")
     assert not (tmp_path / "out").exists()
 

@@ -126,7 +126,9 @@ def test_8_bit_weights_stay_8_bit(architecture, format, scheme, run, tmp_path):
         layers = hf_sparse.report(found).compressed_layers
         assert {layer.dtype for layer in layers} <= {"int8", "float8_e4m3fn"}
         assert hf_sparse.report(found).bits_per_weight < 7
-    assert (formats(model).get(QUERY) == "plain") == (format == "dense")
+    if format == "dense":
+        assert formats(model)[QUERY] == ("huffman" if scheme.startswith("fp8") else "plain")
+    assert "plain" not in formats(model).values() or format == "dense"
     assert_same_model(hf_sparse.load(tmp_path / "ct", dequantize=True), dense, by_value=True)
     run("verify", tmp_path / "ours")
 
@@ -156,7 +158,7 @@ def test_what_the_user_is_told_about_8_bit_weights(tmp_path):
     assert f"1 8-bit weights were dequantized, first {QUERY}" in str(told[1].message)
     assert "13 layers run exact" in str(told[2].message)
     assert_same_bits(matrix_of(model.get_submodule(QUERY)), matrix_of(dense.get_submodule(QUERY)))
-    for settings in (SparseConfig(prune=0.9), SparseConfig("huffman")):
+    for settings in (SparseConfig(prune=0.9), SparseConfig("fixed12")):
         with pytest.warns(SparseWarning), pytest.raises(FormatError, match="8-bit"):
             hf_sparse.load(folder, quantization_config=settings)
 

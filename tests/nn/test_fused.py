@@ -83,7 +83,7 @@ def test_one_hot_inputs_return_each_weight_exactly(format, dtype, device, monkey
     packed = compress(weight, format)
     if format in ("huffman", "fixed12"):
         plan = FORMATS[format].plan(Spec(dtype, (260, 300)), packed.ordered_payloads())
-        assert plan.views(packed.ordered_payloads())["escape_starts"][-1] > 64
+        assert plan.views(packed.ordered_payloads())["escape_starts"][-1] > 32  # One step takes 32.
     monkeypatch.delattr(CompressedTensor, "decompress")
     one_hot = torch.eye(300, dtype=dtype, device=device)[::10]
     assert torch.equal(
@@ -168,7 +168,7 @@ def test_a_model_runs_fused_and_decodes_no_weight(architecture, format, checkpoi
 
 def test_layers_without_a_kernel_run_exact_with_one_warning_and_a_note(checkpoint):
     folder = checkpoint("llama", torch.float32)
-    with pytest.warns(SparseWarning, match="14 layers run exact: bitmask has no fused") as told:
+    with pytest.warns(SparseWarning, match="14 layers run exact: .* for float32") as told:
         model = load_compressed(folder, prune=0.5, matmul="fused")
         found = outputs(model)
     assert len([warning for warning in told if warning.category is SparseWarning]) == 1

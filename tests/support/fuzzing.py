@@ -106,7 +106,8 @@ def mutate_section(chooser, tensors, entry, keys):
     """An index is so small a part of its payload that a change at random would seldom hit it."""
     tensors |= {key: tensors[key].clone() for key in keys.values()}
     sections = sections_of(entry.holding({part: tensors[key] for part, key in keys.items()}))
-    mutate_values(chooser, sections[chooser.choice(sorted(sections))].view(-1))
+    used = sorted(name for name, section in sections.items() if section.numel())
+    mutate_values(chooser, sections[chooser.choice(used)].view(-1))
 
 
 def mutate_tensors(chooser, tensors):

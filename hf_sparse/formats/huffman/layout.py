@@ -37,13 +37,12 @@ from hf_sparse.formats.huffman.code import LAST_BITS, TABLE_BYTES, Code
 from hf_sparse.formats.huffman.sizes import BLOCK, PER_TILE, SPARE_WORDS
 from hf_sparse.kernels import exponents
 from hf_sparse.kernels.exponents import GROUP
-from hf_sparse.kernels.narrowing import raw_widths_for
+from hf_sparse.kernels.narrowing import nearest_raw_spec, raw_bits_in, raw_widths_for
 from hf_sparse.kernels.planes import plane_sections, raw_widths_of
 from hf_sparse.kernels.plans import DATA_WIDTH, OPEN, Plan, Section, Sections, Shapes
 
 # For each field of a word of `first`, from the lowest on: the weight whose digit it holds.
 FIRST_ORDER = tuple(field // 2 + field % 2 * 8 for field in range(GROUP))
-BFLOAT16_WIDTHS = (8, 7)  # The numbers of raw bits. Only the stacked formats use seven.
 
 
 def last_bits_of(plan: Plan) -> int:
@@ -51,25 +50,11 @@ def last_bits_of(plan: Plan) -> int:
 
 
 def raw_bits_of(plan: Plan) -> int:
-    return _raw_bits(plan.matrix, plan.shapes[1])
-
-
-def _raw_bits(matrix: Spec, raw_shape: tuple[int, ...]) -> int:
-    """Returns the number that gives `raw` this shape. It goes by the widths alone."""
-    widths = raw_widths_for(matrix.dtype, BFLOAT16_WIDTHS)
-    found = (n for n in widths if exponents.raw_spec(*matrix.shape, n).shape[1] == raw_shape[1])
-    return next(found)
+    return raw_bits_in(plan.matrix, plan.shapes[1])
 
 
 def stored_dtype_of(plan: Plan) -> torch.dtype:
-    return raw_widths_for(plan.matrix.dtype, BFLOAT16_WIDTHS)[raw_bits_of(plan)]
-
-
-def nearest_raw_spec(matrix: Spec, found: Spec, of_bfloat16: tuple[int, ...] = (8,)) -> Spec:
-    """Returns `found` if it is a sound `raw`, and otherwise that of the matrix's own dtype."""
-    widths = raw_widths_for(matrix.dtype, of_bfloat16)
-    possible = [exponents.raw_spec(*matrix.shape, raw_bits) for raw_bits in widths]
-    return found if found in possible else possible[0]
+    return raw_widths_for(plan.matrix.dtype)[raw_bits_of(plan)]
 
 
 def count_blocks(rows: int, cols: int) -> int:
@@ -130,10 +115,11 @@ class Huffman(ExponentFormat):
 
     def other_sections(self, matrix: Spec, others: Shapes) -> dict[str, Section]:
         rows, cols = matrix.shape
-        return plane_sections(rows, cols, _raw_bits(matrix, others[0]))
+        return plane_sections(rows, cols, raw_bits_in(matrix, others[0]))
 
     def expected_specs(self, matrix: Spec, stored: Mapping[str, Spec]) -> Sequence[Spec]:
-        return self.data_spec(matrix, (), stored["data"]), nearest_raw_spec(matrix, stored["raw"])
+        raw = nearest_raw_spec(matrix, stored["raw"], of_bfloat16=(8,))
+        return self.data_spec(matrix, (), stored["data"]), raw
 
     def data_width(self, found: Spec) -> tuple[int, ...]:
         return next(((bits,) for bits in LAST_BITS if found.shape[1:] == (bits,)), LAST_BITS[:1])

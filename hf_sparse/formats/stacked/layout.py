@@ -22,8 +22,8 @@ import torch
 from hf_sparse.backend import backend_for, kernels, load_kernels
 from hf_sparse.bits.views import Spec, bits_dtype, ceil_div
 from hf_sparse.formats.base import ExponentFormat, Format, SparseFormat
-from hf_sparse.formats.huffman.layout import BFLOAT16_WIDTHS, nearest_raw_spec
-from hf_sparse.kernels.exponents import GROUP
+from hf_sparse.kernels.exponents import BFLOAT16_WIDTHS, GROUP
+from hf_sparse.kernels.narrowing import nearest_raw_spec
 from hf_sparse.kernels.planes import raw_widths_of
 from hf_sparse.kernels.plans import OPEN, PLANS_KEPT, Plan, Section, Sections, Shapes
 from hf_sparse.kernels.runs import Runs

@@ -93,7 +93,7 @@ def test_a_saved_model_is_balanced_too(how, planned, tmp_path):
 
 @pytest.mark.filterwarnings("ignore::hf_sparse.SparseWarning")
 def test_a_pruned_weight_that_stays_dense_is_offloaded_pruned(checkpoint, tmp_path):
-    folder = checkpoint("llama", torch.float32)
+    folder = checkpoint("llama", torch.float64)
     loading = {"device_map": {"model": "disk", "lm_head": "cpu"}, "offload_folder": tmp_path}
     held, offloaded = (load_compressed(folder, loading=own, prune=0.02) for own in ({}, loading))
     assert not formats(held)
