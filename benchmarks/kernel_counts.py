@@ -8,7 +8,7 @@ the fused products keep two cards.
 import argparse
 import functools
 import importlib.util
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
@@ -19,6 +19,7 @@ from benchmarks.compiling import compiling_for, read_sass, resources
 from benchmarks.occupancy import CARDS, occupancy
 from hf_sparse.bench.layers import LLAMA_8B_SHAPES
 from hf_sparse.bench.weights import normal_weight, pruned_for
+from hf_sparse.bits.views import dtype_name
 from hf_sparse.formats import FORMATS
 from hf_sparse.formats.huffman import gpu_stream
 from hf_sparse.kernels.on_gpu.loads import THREADS
@@ -72,11 +73,22 @@ def count_format(format: str, weight: torch.Tensor, batch: int | None = None) ->
     weight = pruned_for(format, weight)
     packed = hf_sparse.compress(weight, format)
     sizes = weight.numel(), packed.nbytes
+    if weight.dtype != torch.bfloat16:
+        format = f"{format} {dtype_name(weight.dtype)}"
     if batch is None:
         return count(f"{format} decode", packed.decompress, weight, *sizes)
-    x = normal_weight(batch, weight.shape[1]) * 50
+    x = (normal_weight(batch, weight.shape[1]) * 50).to(weight.dtype)
     run = functools.partial(hf_sparse.linear, x, packed, matmul="fused")
     return count(f"{format} fused, batch {batch}", run, x @ weight.T, *sizes, tolerance=0.01)
+
+
+def count_other_dtypes(shape: torch.Size) -> Iterator[str]:
+    """`huffman`'s rows for weights that need all the bits of their dtype."""
+    weight = torch.randn(shape, generator=torch.Generator().manual_seed(0)) * 0.02
+    for own in (weight.half(), weight, (weight * 4096).to(torch.float8_e4m3fn)):
+        yield count_format("huffman", own)
+    for format in ("huffman", "2:4+huffman"):
+        yield count_format(format, weight.half(), 1)
 
 
 def count_occupancy(format: str, shape: tuple[int, int]) -> str:
@@ -102,6 +114,8 @@ if __name__ == "__main__":
         for name in fused:
             if batch or "+" not in name:  # A stacked format decodes with its two parts' kernels.
                 print(count_format(name, weight, batch), flush=True)
+    for row in count_other_dtypes(weight.shape):
+        print(row, flush=True)
     cards = "".join(f" {card}, KB in flight | {card}, last wave |" for card in CARDS)
     print(f"\n| Format | Shape | Programs |{cards}\n" + "|---" * (3 + 2 * len(CARDS)) + "|")
     for name in fused:

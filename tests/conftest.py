@@ -45,6 +45,7 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def _fresh_start(monkeypatch):
     monkeypatch.delenv("HF_SPARSE_BACKEND", raising=False)
+    monkeypatch.delenv("HF_SPARSE_MATMUL", raising=False)
     torch.manual_seed(0)
 
 

@@ -78,6 +78,10 @@ class Format(Layout):
         """Whether it is fused on every device. A dtype that is never fused suits any format."""
         return matrix.dtype not in self.fused_dtypes or self.has_gpu_product(matrix.shape[-1])
 
+    def stored_dtype(self, plan: Plan) -> torch.dtype:
+        """The dtype whose bits the payloads hold. It is the matrix's, unless the format narrows."""
+        return plan.matrix.dtype
+
     def check_values(self, matrix: torch.Tensor) -> None:
         """Raises FormatError if these values do not fit. Most formats take any."""
 

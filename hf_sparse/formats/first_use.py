@@ -7,7 +7,6 @@ Each dtype that a format may store for a matrix has kernels of its own, and so a
 """
 
 import contextlib
-import functools
 import os
 import threading
 from collections.abc import Callable, Iterator
@@ -20,7 +19,6 @@ from hf_sparse.backend import backend_for
 from hf_sparse.bits.views import Spec, as_bits, dtype_name
 from hf_sparse.errors import BackendError, FormatError
 from hf_sparse.formats.base import Format, SparseFormat
-from hf_sparse.formats.huffman.layout import stored_dtype_of
 from hf_sparse.formats.known_answers import (
     bias,
     chosen_product,
@@ -30,11 +28,9 @@ from hf_sparse.formats.known_answers import (
     weights_to_decode,
     weights_to_multiply,
 )
-from hf_sparse.formats.stacked.layout import Stacked, kept_plan
 from hf_sparse.formats.table import FORMATS
 from hf_sparse.formats.torch_encoding import encode_in_torch
 from hf_sparse.kernels.narrowing import narrower_dtypes
-from hf_sparse.kernels.plans import PLANS_KEPT, Plan
 from hf_sparse.kernels.runs import Runs
 from hf_sparse.torch_internals import (
     DisableTorchFunction,
@@ -72,13 +68,6 @@ def stored_dtypes(format: Format, dtype: torch.dtype) -> tuple[torch.dtype, ...]
     return dtype, *(narrower_dtypes(dtype) if format.narrows else ())
 
 
-@functools.lru_cache(PLANS_KEPT)
-def stored_dtype(format: Format, plan: Plan) -> torch.dtype:
-    if not format.narrows:
-        return plan.matrix.dtype
-    return stored_dtype_of(kept_plan(plan) if isinstance(format, Stacked) else plan)
-
-
 def ensure_proven(
     format: Format,
     kernel: str,
@@ -90,7 +79,7 @@ def ensure_proven(
 
     `kernel` is "decode", "select", "multiply" or "multiply_chosen". Returns True if nothing remains
     to check. Returns False if the check must wait for a later call: inside a graph capture, a trace
-    or a dispatch mode. `stored` is a weight's `stored_dtype`. Without it, all are checked.
+    or a dispatch mode. `stored` is from `Format.stored_dtype`. Without it, all are checked.
     """
     if torch.compiler.is_dynamo_compiling():
         return False

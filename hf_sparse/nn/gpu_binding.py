@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from hf_sparse.formats import FORMATS, CompressedTensor
-from hf_sparse.formats.first_use import ensure_proven, stored_dtype
+from hf_sparse.formats.first_use import ensure_proven
 from hf_sparse.kernels.plans import Plan
 from hf_sparse.nn.fused import MOST_ROWS_ON_GPU, why_not_fused
 
@@ -51,7 +51,7 @@ class GpuBinding:
         return op(x, weight, bias)
 
     def _is_proven(self, kernel: str) -> bool:
-        dtype, stored = self._plan.matrix.dtype, stored_dtype(self._format, self._plan)
+        dtype, stored = self._plan.matrix.dtype, self._format.stored_dtype(self._plan)
         return ensure_proven(self._format, kernel, dtype, self._device, stored)
 
     def _prepare_product(self, key: tuple[torch.Size, bool]) -> bool:

@@ -285,7 +285,7 @@ def test_every_weight_is_stored_as_meant_and_has_escapes(name, kernel):
                 matrix = first_use.weights_for(format, kernel, dtype, case)
                 payloads = encode_in_torch(format, matrix)
                 plan = format.plan(Spec(dtype, tuple(matrix.shape)), payloads)
-                assert first_use.stored_dtype(format, plan) == stored
+                assert format.stored_dtype(plan) == stored
                 assert stored.itemsize == 1 or plan.views(payloads)["escape_starts"][-1] >= 3
                 if "+" in name and stored == BF16:
                     assert payloads[1].shape[1] == 8 * (8 if case.is_ragged else 7)

@@ -7,9 +7,7 @@ import torch
 
 from hf_sparse import CheckpointError, compress
 from hf_sparse.bits.views import as_bits
-from hf_sparse.formats import Quantized, compress_quantized
-from hf_sparse.formats.huffman.layout import stored_dtype_of
-from hf_sparse.formats.stacked.layout import kept_plan
+from hf_sparse.formats import FORMATS, Quantized, compress_quantized
 from hf_sparse.kernels.exponents import END
 from tests.support.fuzzing import mutate_values
 from tests.support.marks import MAY_GROW
@@ -39,8 +37,7 @@ def trained(shape, dtype, stored):
 
 
 def stored_dtype(packed):
-    plan = plan_of(packed)
-    return stored_dtype_of(plan if packed.format == "huffman" else kept_plan(plan))
+    return FORMATS[packed.format].stored_dtype(plan_of(packed))
 
 
 @pytest.mark.parametrize(("dtype", "stored"), AS_THEY_ARE + NARROWINGS, ids=str)

@@ -32,7 +32,7 @@ def pairs(dtypes):
 
 def compressed_as(stored, weight, format):
     packed = hf_sparse.compress(weight, format)
-    assert first_use.stored_dtype(FORMATS[format], plan_of(packed)) == stored
+    assert FORMATS[format].stored_dtype(plan_of(packed)) == stored
     return packed
 
 
@@ -68,6 +68,16 @@ def test_whole_and_by_runs(format, shape, dtype, stored, device):
         experts.select(torch.tensor([2], device=device)),
         as_bits(weight).view(experts.shape)[2:].view(dtype),
     )
+
+
+def test_a_ragged_fp16_takes_a_large_batch_in_lower_tiles(device):
+    weight = known_answers.weights_to_multiply(HUFFMAN, torch.float16, (11, 96), 0)
+    x, packed = (
+        known_answers.inputs(13, 96, weight.dtype, 0),
+        hf_sparse.compress(weight.to(device), "huffman"),
+    )
+    found = hf_sparse.linear(x.to(device), packed, matmul="fused")
+    assert torch.equal(found.cpu(), known_answers.product(x, weight))
 
 
 @pytest.mark.parametrize(("dtype", "stored"), pairs(HUFFMAN.fused_dtypes))

@@ -8,7 +8,7 @@ import torch
 
 import hf_sparse
 from benchmarks.compiling import TARGETS, compiling_for, spills
-from hf_sparse.formats import FORMATS, ops
+from hf_sparse.formats import FORMATS, first_use, ops
 from tests.support.tensors import allowed, any_bits, fitted, normal
 
 WHOLE = 128, 4096
@@ -60,9 +60,20 @@ def variants():
             yield hf_sparse.compress(fitted(name, make((272, 272))), name), (1,)
             ragged = (259, 259) if allowed(name, (259,)) else (260, 260)
             yield hf_sparse.compress(fitted(name, make(ragged)), name), (32,)
+        if format.narrows:
+            continue
         for dtype in {torch.float16, torch.float32, torch.int8}.intersection(format.dtypes):
             weight = fitted(name, any_bits(WHOLE, dtype))
             yield hf_sparse.compress(weight, name), (1,) * (dtype in format.fused_dtypes)
+
+
+def other_dtypes():
+    """`huffman` for each dtype with each that it may store, but bf16 as bf16."""
+    for dtype in (torch.float32, torch.float16, torch.bfloat16, torch.float8_e4m3fn):
+        for stored in first_use.stored_dtypes(FORMATS["huffman"], dtype):
+            if not dtype == stored == torch.bfloat16:
+                weight = torch.randn(WHOLE).to(stored).to(dtype).to(stored).to(dtype)
+                yield hf_sparse.compress(weight, "huffman"), dtype == stored
 
 
 def seven_bit_variants():
@@ -91,6 +102,9 @@ def main():
     torch.manual_seed(0)
     weights, stacked, results = list(variants()), list(seven_bit_variants()), []
     ragged_stacked = hf_sparse.compress(fitted("2:4", normal((66, 1312))), "2:4+huffman")
+    others, two_four = list(other_dtypes()), fitted("2:4", normal(WHOLE, torch.float16))
+    stacked_fp16 = hf_sparse.compress(two_four, "2:4+huffman")
+    stacked_fp8 = hf_sparse.compress(two_four.to(torch.float8_e4m3fn), "2:4+huffman")
     flags = torch.ones(100, dtype=torch.bool)
     for target in sys.argv[1:] or TARGETS:
         with compiling_for(target) as compiled:
@@ -102,6 +116,14 @@ def main():
             multiply(stacked[0], (1, 32))
             multiply(stacked[1], (8,))
             multiply(ragged_stacked, (1,))
+            for packed, is_own in others:
+                packed.decompress()
+                if is_own:
+                    dataclasses.replace(packed, shape=as_experts(packed)).select(torch.tensor([0]))
+                if packed.dtype.itemsize == 2:
+                    multiply(packed, (1,))
+            multiply(stacked_fp16, (1,))
+            stacked_fp8.decompress()
             for bitorder in ("big", "little"):
                 hf_sparse.unpackbits(hf_sparse.packbits(flags, bitorder), bitorder)
                 hf_sparse.segment_packbits(flags, torch.tensor([0, 9, 100]), bitorder)

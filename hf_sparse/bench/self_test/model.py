@@ -14,7 +14,7 @@ from hf_sparse.bench.weights import pruned_for
 from hf_sparse.errors import SparseWarning
 from hf_sparse.hosts.transformers.config import SparseConfig
 from hf_sparse.hosts.transformers.load import load
-from hf_sparse.nn.functional import FUSED
+from hf_sparse.nn.functional import EXACT, FUSED
 from hf_sparse.nn.slots import compressed_slots, weight_slots
 
 # This is a share of the logits' norm. Another order of sums moves them by under 1%.
@@ -38,7 +38,7 @@ def check_model(format: str, device: torch.device, repeats: int) -> float:
             warnings.simplefilter("ignore", SparseWarning)  # Some layers may lack a fused kernel.
             # With more tokens than these, so few experts would be decoded rather than fused.
             tokens, expected = tokens[:, :2], expected[:, :2]
-            fused = _load(dense, device, SparseConfig(format, matmul=FUSED))(tokens).logits
+            fused = _load(dense, device, SparseConfig(format), FUSED)(tokens).logits
     error = float((fused.float() - expected).norm() / expected.float().norm())
     if not error <= _FUSED_TOLERANCE:
         raise Wrong(f"fused logits are {error:.1%} away from dense ones")
@@ -46,10 +46,11 @@ def check_model(format: str, device: torch.device, repeats: int) -> float:
 
 
 def _load(
-    folder: Path, device: torch.device, config: SparseConfig | None = None
+    folder: Path, device: torch.device, config: SparseConfig | None = None, matmul: str = EXACT
 ) -> PreTrainedModel:
+    """It names the matmul, so that HF_SPARSE_MATMUL cannot change what is checked."""
     options: dict[str, Any] = {"quantization_config": config} if config else {}
-    return load(str(folder), dtype=torch.bfloat16, device_map=device, **options)
+    return load(str(folder), dtype=torch.bfloat16, device_map=device, matmul=matmul, **options)
 
 
 def _tiny_model(format: str) -> PreTrainedModel:

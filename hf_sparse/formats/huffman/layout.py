@@ -101,6 +101,9 @@ class Huffman(ExponentFormat):
     def least_nbytes(self, matrix: Spec, nonzeros: int) -> int:
         return math.prod(matrix.shape) * (raw_widths_of(matrix.dtype)[0] + 2) // 8
 
+    def stored_dtype(self, plan: Plan) -> torch.dtype:
+        return stored_dtype_of(plan)
+
     def section_specs(self, matrix: Spec, others: Shapes) -> dict[str, Spec]:
         rows, cols = matrix.shape
         blocks = count_blocks(rows, cols)

@@ -64,6 +64,9 @@ class Stacked(Format):
         """Only then does each row's share of the values start on a word of the coder's."""
         return self.sparse.name == "2:4" and cols % (2 * GROUP) == 0
 
+    def stored_dtype(self, plan: Plan) -> torch.dtype:
+        return self.coder.stored_dtype(kept_plan(plan))
+
     def check_layout(self, matrix: Spec) -> None:
         super().check_layout(matrix)
         self.sparse.check_layout(matrix)

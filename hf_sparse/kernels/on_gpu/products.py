@@ -163,10 +163,13 @@ def _arrange(
     if cols % 16:  # Inputs that are not aligned take a load and an address each.
         items = _NARROWEST // chunks
     is_small = items * chunks <= _MOST_COLUMNS
+    span = round_up(ceil_div(cols, readers.WARPS), step)
     if not is_small:
         height, items = 2 * height, min(max(items, _NARROWEST), _MOST_INPUTS // step)
+        is_ragged = rows % height != 0 or cols != readers.WARPS * span
+        if is_ragged and height == 16 and (coding := reader.coding(plan)) and coding.planes:
+            height //= 2  # The masks and addresses of further planes leave no room for more rows.
         chunks = 16 // height  # A tensor core takes 16 rows.
-    span = round_up(ceil_div(cols, readers.WARPS), step)
     is_whole = rows % height == 0 and cols == readers.WARPS * span
     is_lean = is_whole and is_small and items * chunks == _NARROWEST
     offsets, constants = reader.arguments(plan, span)
