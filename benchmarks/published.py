@@ -4,6 +4,7 @@ Each model is compressed, saved and loaded again, and must then give the dense m
 """
 
 import argparse
+import copy
 import functools
 import json
 import tempfile
@@ -61,7 +62,7 @@ def bytes_on_disk(folder: Path) -> int:
 
 
 def size_row(label: str, folder: Path, scratch: Path) -> str:
-    dense = load(folder)
+    dense = copy.deepcopy(load(folder))  # A mapped file's addresses would change the rounding.
     load(folder, quantization_config=hf_sparse.SparseConfig(embeddings=True)).save_pretrained(
         scratch
     )
@@ -102,12 +103,12 @@ def sizes(scratch: Path) -> Iterator[str]:
     yield f"\nIts {len(layers)} Linear layers as fp8 take {bits:.3f} bits a weight, with scales."
 
 
-def bert_speed(seconds: float) -> str:
-    folder, tokens = download(BERT), torch.randint(1000, (8, 128))
+def bert_speed(shape: tuple[int, int], seconds: float) -> str:
+    folder, tokens = download(BERT), torch.randint(1000, shape)
     models = load(folder), load(folder, quantization_config=hf_sparse.SparseConfig(embeddings=True))
     calls = {number: [functools.partial(model, tokens)] for number, model in enumerate(models)}
     dense, compressed = median_seconds(calls, tokens.device, seconds).values()
-    return f"BERT on 8 x 128 tokens: {dense / compressed:.2f}x of dense, which takes {dense:.2f} s."
+    return f"BERT on {shape} tokens: {dense / compressed:.2f}x of dense, which takes {dense:.3f} s."
 
 
 @torch.no_grad()
@@ -122,7 +123,8 @@ def main() -> None:
             for line in sizes(Path(scratch)):
                 print(line, flush=True)
     if args.only != "sizes":
-        print(bert_speed(args.seconds))
+        for shape in ((8, 128), (1, 1)):
+            print(bert_speed(shape, args.seconds))
 
 
 if __name__ == "__main__":

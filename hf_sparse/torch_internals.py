@@ -44,6 +44,7 @@ try:
     DisableTorchFunction = _C.DisableTorchFunction
     DisableTorchFunctionSubclass = _C.DisableTorchFunctionSubclass
     set_tensor_data = _C.TensorBase.data.__set__
+    set_conj, set_neg = _C._set_conj, _C._set_neg
     schema_of = _reader("_schema", torch.ops.aten.add.Tensor)
 
     # Unlike `torch.compiler.disable`, this imports the compiler only once it is called.

@@ -10,7 +10,8 @@ from torch.autograd import forward_ad
 from hf_sparse import torch_internals
 from tests.support.models import ROOT
 
-PRIVATE = re.compile(r"\b(torch|Tensor|forward_ad)(\.\w+)*\._[A-Za-z]|from torch\S* import _")
+# A name in quotes is one that torch writes into its files, which a new torch must go on reading.
+PRIVATE = re.compile(r'(?<!")\b(torch|Tensor|forward_ad)(\.\w+)*\._[A-Za-z]|from torch\S* import _')
 
 
 @pytest.mark.parametrize(

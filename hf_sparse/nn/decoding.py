@@ -76,8 +76,11 @@ class DecodingModule(CompressedModule):
         arrangements = {
             name: _rearranged(self.arrangement(name), fn, device) for name in self._held
         }
+        was_cast = dtypes != self._other_dtypes
         super()._apply(fn, recurse)
         self._other_dtypes, self._arrangements = dtypes, arrangements
+        if was_cast:
+            self.round_to_dtype()
         return self
 
 

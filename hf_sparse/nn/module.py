@@ -173,6 +173,17 @@ class CompressedModule(nn.Module):
         """Returns why the module runs exact although "fused" was asked for, if it does."""
         return None
 
+    def round_to_dtype(self) -> None:
+        """Encodes again each weight that is held in more bits than the module now computes in.
+
+        Otherwise a float32 model would be larger after `half()` than the dense one is.
+        """
+        for name in list(self._held):
+            stored, dtype = self.stored(name), self.dtype_of(name)
+            if dtype.itemsize < stored.dtype.itemsize and stored.device.type != "meta":
+                reference = Reference(stored, dtype, self.arrangement(name), is_parameter=True)
+                reference.set_data(reference.decode())
+
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
         device = self.stored(next(iter(self._held))).device
         probe = torch.empty(0, dtype=self.compute_dtype, device=device)
@@ -186,6 +197,8 @@ class CompressedModule(nn.Module):
         # torch makes a plain parameter of one that goes to another kind of device.
         if (marker := self._parameters[MARKER]) is not None and type(marker) is nn.Parameter:
             self._parameters[MARKER] = make_marker(marker.dtype, marker.device, is_frozen)
+        if moved.dtype != probe.dtype:
+            self.round_to_dtype()
         if was_fused and (reason := self.why_exact()):
             warn(f"{reason}, so layers now run exact.")
         return self

@@ -18,6 +18,8 @@ from hf_sparse.torch_internals import (
     disabled_torch_function,
     make_wrapper_subclass,
     schema_of,
+    set_conj,
+    set_neg,
     set_tensor_data,
     tree_leaves,
     tree_map_only,
@@ -88,7 +90,7 @@ class LazyWeight(torch.Tensor):
                 device=reference.stored.device,
             )  # fmt: skip
         weight.reference, weight._steps = reference, steps
-        return weight
+        return _with_signs_of(like, weight)
 
     def seeming_trainable(self) -> "LazyWeight":
         """Returns the whole weight as one that torch's own ops take to require a gradient.
@@ -135,9 +137,8 @@ class LazyWeight(torch.Tensor):
     def _like(self) -> torch.Tensor:
         with torch.inference_mode(self.is_inference()):
             meta = torch.empty(0, dtype=self.dtype, device="meta")
-            return meta.set_(
-                meta.untyped_storage(), self.storage_offset(), self.shape, self.stride()
-            )
+            meta.set_(meta.untyped_storage(), self.storage_offset(), self.shape, self.stride())
+        return _with_signs_of(self, meta)
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
@@ -280,6 +281,13 @@ class LazyWeight(torch.Tensor):
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"LazyWeight({list(self.shape)}, dtype={self.dtype}, device={self.device})"
+
+
+def _with_signs_of(source: torch.Tensor, tensor: Any) -> Any:
+    """A conjugate or negated view is only a flag, which torch reads before an op reaches us."""
+    set_conj(tensor, source.is_conj())
+    set_neg(tensor, source.is_neg())
+    return tensor
 
 
 def _written_by(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from hf_sparse import NormObserver, compress
+from hf_sparse import NormObserver, compress, compress_model
 from hf_sparse.nn import kinds
 from hf_sparse.nn.kinds import LayerKind, kind_of, register
 from hf_sparse.nn.slots import Slot, compressed_slots, weight_slots
@@ -93,3 +93,23 @@ def test_a_later_kind_can_claim_a_subclass_of_linear():
 @pytest.mark.parametrize("kind", KINDS)
 def test_an_observer_finds_the_width_of_a_dense_or_compressed_layer(kind):
     assert [NormObserver(layer).width for layer in twins(kind)] == [48, 48]
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda z: z.conj() * 2j,
+        lambda z: z.conj().resolve_conj(),
+        lambda z: z.conj().imag + 1,
+        lambda z: z.conj()[3:5].conj() * 2j,
+        lambda z: z.mH @ z,
+    ],
+)
+def test_a_conjugate_view_keeps_its_sign(use, mode):
+    dense = nn.Module()
+    dense.filter = nn.Parameter(torch.randn(64, 32, 2))
+    module = compress_model(copy.deepcopy(dense))
+    assert compressed_slots(module)
+    with mode():
+        assert torch.equal(*(use(torch.view_as_complex(own.filter)) for own in (module, dense)))

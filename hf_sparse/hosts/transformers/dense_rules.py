@@ -17,6 +17,8 @@ from hf_sparse.hosts.transformers import internals
 from hf_sparse.model.settings import QUANT_METHOD
 from hf_sparse.patches import wrap_method
 
+_ALIGNMENT = 64  # torch allocates at multiples of this.
+
 
 def unusual_dtypes(model: PreTrainedModel, specs: Mapping[str, Spec]) -> dict[str, torch.dtype]:
     """The floats that a dense load gives another dtype than the model's, such as some routers."""
@@ -37,6 +39,18 @@ def cast_as_planned(
                 tensor.data = tensor.data.to(dtype)
                 if isinstance(tensor, nn.Parameter):
                     tensor.requires_grad_(dtype.is_floating_point)
+
+
+def align_matrices(model: PreTrainedModel) -> None:
+    """Copies the float32 matrices that lie at odd addresses in a mapped file.
+
+    MKL rounds one row's product by the matrix's address, so outputs would otherwise depend on where
+    our file happens to hold it.
+    """
+    for weight in model.parameters():
+        is_matrix = type(weight) is nn.Parameter and weight.dim() > 1 and weight.is_cpu
+        if is_matrix and weight.dtype == torch.float32 and weight.data_ptr() % _ALIGNMENT:
+            weight.data = weight.data.clone()
 
 
 def set_misfits_aside(

@@ -22,6 +22,7 @@ from hf_sparse.hosts.transformers.compressed_model import equip
 from hf_sparse.hosts.transformers.config import SparseConfig
 from hf_sparse.hosts.transformers.config_checks import check_fit, check_loadable
 from hf_sparse.hosts.transformers.dense_rules import (
+    align_matrices,
     allow_casts,
     cast_as_planned,
     set_misfits_aside,
@@ -215,6 +216,7 @@ class SparseQuantizer(SavingQuantizer):
         check_arrived(loading.model, info, loading.ignores_mismatched_sizes)
         if self.pre_quantized:
             cast_as_planned(loading.model, loading.expected, info)
+            align_matrices(loading.model)
 
     def _process_model_after_weight_loading(
         self, model: PreTrainedModel, **kwargs: Any
@@ -250,6 +252,8 @@ class SparseQuantizer(SavingQuantizer):
         if loading.reslicing is not None:
             loading.reslicing.finish(model, self.quantization_config.matmul)
         upgrade_weights(model, loading.kept)
+        for slot in compressed_slots(model).values():
+            slot.module.round_to_dtype()
         warn_if_not_fused(model)
 
     def adopt(self, model: PreTrainedModel, origin: Location | None) -> None:

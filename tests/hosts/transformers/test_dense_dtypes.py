@@ -7,7 +7,7 @@ import transformers as tf
 import hf_sparse
 from hf_sparse import SparseConfig
 from hf_sparse.nn.slots import compressed_slots
-from tests.support.models import ALL_ARCHITECTURES, edit_config, edit_tensors, outputs
+from tests.support.models import ALL_ARCHITECTURES, build, edit_config, edit_tensors, outputs
 from tests.support.tensors import assert_same_bits
 
 SIZES = ALL_ARCHITECTURES["llama"][1] | {"num_hidden_layers": 1}
@@ -96,3 +96,33 @@ def test_a_cast_by_name_is_not_refused(method, hunyuan):
 def test_a_config_may_copy_its_own_setting_into_ours():
     config = tf.DeepseekV4Config(expert_dtype="fp4", quantization_config=SparseConfig().to_dict())
     assert SparseConfig.from_dict(config.quantization_config).to_dict() == SparseConfig().to_dict()
+
+
+@pytest.mark.parametrize("architecture", ["tied_llama", "gpt2", "mixtral"])
+@pytest.mark.parametrize("is_loaded_so", [False, True])
+def test_a_cast_to_fewer_bits_rounds_and_shrinks(architecture, is_loaded_so, tmp_path):
+    (built := build(architecture, torch.float32)).save_pretrained(tmp_path / "dense")
+
+    def load(name, **options):
+        return type(built).from_pretrained(tmp_path / name, **options)
+
+    settings = SparseConfig(embeddings=True)
+    load("dense", quantization_config=settings).save_pretrained(tmp_path / "saved")
+    model = load("saved", dtype=torch.bfloat16) if is_loaded_so else load("saved").bfloat16()
+    direct = load("dense", dtype=torch.bfloat16, quantization_config=settings)
+    assert model.get_memory_footprint() <= direct.get_memory_footprint()
+    model.save_pretrained(tmp_path / "narrow")
+    dense = load("dense").bfloat16().float()
+    assert_same_tensors(load("narrow", dtype=torch.float32), dense)
+    assert_same_tensors(model.float(), dense)
+
+
+def test_one_float32_token_does_not_depend_on_where_the_file_holds_a_weight(tmp_path):
+    dense, token = build("llama", torch.float32), torch.tensor([[5]])
+    hf_sparse.compress_model(build("llama", torch.float32)).save_pretrained(tmp_path)
+    saved = (tmp_path / "model.safetensors").read_bytes()
+    length = int.from_bytes(saved[:8], "little")
+    for padding in (4, 8):  # At least one of these leaves the head off a multiple of 16.
+        header = (length + padding).to_bytes(8, "little") + saved[8 : 8 + length] + b" " * padding
+        (tmp_path / "model.safetensors").write_bytes(header + saved[8 + length :])
+        assert_same_bits(hf_sparse.load(tmp_path)(token).logits, dense(token).logits)
