@@ -18,10 +18,10 @@ from hf_sparse.convert.source import Source
 from hf_sparse.errors import FormatError
 from hf_sparse.formats import AUTO, compress_quietly
 from hf_sparse.model import prune as pruning
+from hf_sparse.model.encoding import Pruner
 from hf_sparse.model.selection import select
 from hf_sparse.model.settings import Settings
 from hf_sparse.patterns import Pattern, parse_sparsity
-from hf_sparse.pruning.magnitude import prune_by_magnitude
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,7 +62,8 @@ def prune(
             targets=settings.targets, ignore=settings.ignore, device=how.device,
         )  # fmt: skip
         storage, weights = _storage(model, settings, report.pruned), model.state_dict()
-        refit = Refit({f"{name}.weight" for name in report.pruned}, lambda name, _: weights[name])
+        keys = {name if name in weights else f"{name}.weight" for name in report.pruned}
+        refit = Refit(keys, lambda name, _: weights[name])
         plans = planner.plan(storage, embeddings, destination.max_shard_size, refit)
         storage.prune = report.sparsity
         return write_planned(source, planner, plans, storage, path, verify=True), report
@@ -89,7 +90,7 @@ def _try_formats(
         kind = (target.format, matrix.shape, matrix.dtype, name in pruned or name)
         if target.format != AUTO and target.is_strict and kind not in tried:
             tried.add(kind)
-            trial = prune_by_magnitude(matrix, pattern) if name in pruned else matrix
+            trial = Pruner().prune(name, matrix, pattern.setting if name in pruned else None)
             try:
                 compress_quietly(trial, target.format)
             except FormatError as error:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from hf_sparse.model.settings import Settings
+from hf_sparse.pruning.weights import Weight
 
 
 class Host(ABC):
@@ -28,6 +29,10 @@ class Host(ABC):
     @abstractmethod
     def why_unfit(self, model: Any, weight: str) -> str | None:
         """Why this model's code would not work with that weight compressed, if it would not."""
+
+    def other_experts(self, model: Any) -> Mapping[str, Weight]:
+        """The weights that hold a matrix for each expert, in classes that have no layer kind."""
+        return {}
 
     @abstractmethod
     def prepare(self, model: Any) -> None:

@@ -11,18 +11,19 @@ from torch import nn
 from tqdm import tqdm
 
 from hf_sparse.errors import warn
-from hf_sparse.matching import matches
+from hf_sparse.matching import matching
 from hf_sparse.model.dense_reasons import IGNORED, UNTARGETED
+from hf_sparse.model.mixtures import expert_stacks, list_of_experts
 from hf_sparse.model.selection import linear_layers, unmatched_patterns
 from hf_sparse.model.settings import Settings
 from hf_sparse.model.ties import tied_groups
-from hf_sparse.nn.slots import compressed_slots
+from hf_sparse.nn.slots import Slot, compressed_slots
 from hf_sparse.patterns import Pattern, Sparsity, parse_sparsity
 from hf_sparse.pruning.methods import MAGNITUDE, METHODS, prune_calibrated, prune_uncalibrated
 from hf_sparse.pruning.modes import evaluating
-from hf_sparse.pruning.observers import matrix_of
 from hf_sparse.pruning.replay import Block, find_blocks
 from hf_sparse.pruning.samples import Calibration, split_samples
+from hf_sparse.pruning.weights import Weight
 from hf_sparse.text import one_of
 
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
@@ -52,11 +53,11 @@ class PruneReport:
 
 
 class Plan(NamedTuple):
-    blocks: dict[Block, dict[str, nn.Module]]
+    blocks: dict[Block, dict[str, Weight]]
     skipped: dict[str, str]
 
     @property
-    def layers(self) -> dict[str, nn.Module]:
+    def layers(self) -> dict[str, Weight]:
         return {name: layer for own in self.blocks.values() for name, layer in own.items()}
 
 
@@ -102,7 +103,7 @@ def prune(
         modes.enter_context(evaluating(model))
         for device_type in ("cpu", "cuda"):
             modes.enter_context(torch.autocast(device_type, enabled=False))
-        done = set(tqdm(steps, "Pruning", len(plan.layers), unit="layer", disable=not progress))
+        done = dict(tqdm(steps, "Pruning", len(plan.layers), unit="layer", disable=not progress))
 
     pruned = tuple(name for name in plan.layers if name in done)
     unreached = {name: "calibration never calls it" for name in plan.layers if name not in done}
@@ -120,27 +121,32 @@ def plan_pruning(model: nn.Module, pattern: Pattern, choice: Settings) -> Plan:
     homes = {module: block for block in blocks for module in block.module.modules()}
     head, shared = getattr(model, "get_output_embeddings", lambda: None)(), tied_groups(model)
     plan = Plan({block: {} for block in blocks}, {})
-    for key, layer in linear_layers(model).items():
-        name, weight = key.removesuffix("weight").rstrip("."), layer._parameters.get("weight")
+    weights = {
+        key: Weight(layer, "weight", Slot(layer).is_transposed, 0, list_of_experts(model, key))
+        for key, layer in linear_layers(model).items()
+    } | expert_stacks(model)
+    for key, own in weights.items():
+        name, layer = key.removesuffix("weight").rstrip("."), own.module
+        weight = layer._parameters.get(own.attribute)
         if layer not in homes or layer is head:
             plan.skipped[name] = _OUTSIDE
-        elif any(matches(p, name, layer) for p in choice.ignore):
+        elif matching(choice.ignore, key, layer):
             plan.skipped[name] = IGNORED
-        elif choice.targets is not None and not any(
-            matches(p, name, layer) for p in choice.targets
-        ):
+        elif choice.targets is not None and not matching(choice.targets, key, layer):
             plan.skipped[name] = UNTARGETED
         elif key in shared:
             plan.skipped[name] = "tied to another weight"
-        elif weight is None or weight.dtype not in _FLOATS or weight.dim() != 2:
+        elif (
+            weight is None or weight.dtype not in _FLOATS or not (own.experts or weight.dim() == 2)
+        ):
             plan.skipped[name] = "its weight is no plain floating-point matrix"
-        elif reason := pattern.why_unfit(*matrix_of(layer).shape):
+        elif reason := pattern.why_unfit(*own.matrices.shape[-2:]):
             plan.skipped[name] = reason
         else:
-            plan.blocks[homes[layer]][name] = layer
+            plan.blocks[homes[layer]][name] = own
     for name, parameter in model.named_parameters():
-        if parameter.dim() == 3 and "experts" in name:
-            plan.skipped[name] = "fused experts are not Linear layers"
+        if parameter.dim() == 3 and "experts" in name and name not in weights:
+            plan.skipped[name] = "its class of experts is unknown"
     return plan
 
 

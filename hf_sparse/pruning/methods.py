@@ -1,43 +1,55 @@
 """Prunes a model's layers block by block. Each block sees what the pruned ones before it give."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import nn
 
 from hf_sparse.patterns import Pattern
 from hf_sparse.pruning.magnitude import prune_by_magnitude
-from hf_sparse.pruning.observers import HessianObserver, NormObserver, matrix_of
+from hf_sparse.pruning.observers import HessianObserver, NormObserver, Observer
 from hf_sparse.pruning.refine import fit_block
 from hf_sparse.pruning.replay import Block, Call, Replay, running_order
 from hf_sparse.pruning.samples import Sample, check_tokens
 from hf_sparse.pruning.sparsegpt import prune_by_sparsegpt
+from hf_sparse.pruning.weights import Weight, each_matrix
 from hf_sparse.pruning.workbench import Workbench
 
 MAGNITUDE, WANDA, SPARSEGPT, REFINE = METHODS = ("magnitude", "wanda", "sparsegpt", "refine")
 
-Layers = Mapping[str, nn.Module]
+# With fewer tokens, the norms of an expert's inputs are uncertain by a fifth or more.
+FEWEST_TOKENS = 16
+
+Weights = Mapping[str, Weight]
+
+
+class Pruned(NamedTuple):
+    """A weight that has been pruned."""
+
+    name: str
+    starved: tuple[int, ...] = ()  # These matrices got too few tokens, and went by magnitude.
 
 
 def prune_uncalibrated(
-    layers: Layers, pattern: Pattern, device: torch.device | None
-) -> Iterator[str]:
-    """Yields each layer's name once it is pruned."""
-    for name, layer in layers.items():
-        matrix = matrix_of(layer)
-        matrix.copy_(prune_by_magnitude(matrix.to(device), pattern))
-        yield name
+    weights: Weights, pattern: Pattern, device: torch.device | None
+) -> Iterator[Pruned]:
+    """Yields each weight once it is pruned."""
+    for name, weight in weights.items():
+        for matrix in each_matrix(weight.matrices):
+            matrix.copy_(prune_by_magnitude(matrix.to(device), pattern))
+        yield Pruned(name)
 
 
 def prune_calibrated(
     model: nn.Module,
-    blocks: Mapping[Block, Layers],
+    blocks: Mapping[Block, Weights],
     method: str,
     pattern: Pattern,
     samples: Sequence[Sample],
     device: torch.device | None,
-) -> Iterator[str]:
-    """Yields each layer's name once it is pruned. A layer that no sample reaches is left alone."""
+) -> Iterator[Pruned]:
+    """Yields each weight once it is pruned. A layer that no sample reaches is left alone."""
     if not any(blocks.values()):  # There is nothing to prune, and perhaps nothing to run.
         return
     for sample in samples:
@@ -53,34 +65,53 @@ def prune_calibrated(
             targets = bench.outputs(dense_calls)
             dense.finish(block, targets)
             del dense_calls
-            names = _FIRST_STEPS[method](bench, calls, pattern)
+            done, diagonals = _prune_block(bench, calls, method, pattern)
+            names = list(diagonals)
             if method == REFINE and names:
-                fit_block(bench, names, calls, targets)
+                fit_block(bench, names, calls, targets, pattern, diagonals)
             bench.commit(names)
             pruned.finish(block, [] if block is order[-1] else bench.outputs(calls))
         del calls
-        yield from names
+        yield from done
 
 
-def _wanda(bench: Workbench, calls: Sequence[Call], pattern: Pattern) -> list[str]:
-    """Sun et al., 2023: a weight's score is its magnitude times its input's norm, row by row."""
-    observers = bench.observe(NormObserver, calls)
-    for name, observer in observers.items():
-        matrix = matrix_of(bench.layers[name])
-        scores = matrix.abs() * _finite(name, observer.squared_norms).sqrt()
-        matrix.masked_fill_(~pattern.mask(scores, by_row=True), 0)
-    return list(observers)
+def _prune_block(
+    bench: Workbench, calls: Sequence[Call], method: str, pattern: Pattern
+) -> tuple[list[Pruned], dict[str, torch.Tensor]]:
+    """Prunes the working weights that the calls reach, and also returns their Hessians' diagonals.
+
+    A diagonal is [inputs] or [experts, inputs], and is all zeros for an expert that was starved.
+    """
+    done, diagonals = [], {}
+    kind = NormObserver if method == WANDA else HessianObserver
+    for name, observers in bench.observe(kind, calls).items():
+        weight, starved = bench.weights[name], []
+        fewest = 1 if weight.mixture is None else FEWEST_TOKENS
+        matrices = each_matrix(weight.matrices)
+        diagonal = matrices[0].new_zeros(len(matrices), matrices[0].shape[1])
+        for number, (matrix, observer) in enumerate(zip(matrices, observers, strict=True)):
+            if observer is None or observer.tokens < fewest:
+                matrix.copy_(prune_by_magnitude(matrix, pattern))
+                starved.append(number)
+            else:
+                diagonal[number] = _prune_matrix(name, matrix, observer, pattern)
+        diagonals[name] = diagonal if weight.experts else diagonal[0]
+        done.append(Pruned(name, tuple(starved)))
+    return done, diagonals
 
 
-def _sparsegpt(bench: Workbench, calls: Sequence[Call], pattern: Pattern) -> list[str]:
-    observers = bench.observe(HessianObserver, calls)
-    for name, observer in observers.items():
-        matrix = matrix_of(bench.layers[name])
+def _prune_matrix(
+    name: str, matrix: torch.Tensor, observer: Observer, pattern: Pattern
+) -> torch.Tensor:
+    """Prunes in place by the method that `observer` serves, and returns the Hessian's diagonal."""
+    if isinstance(observer, HessianObserver):
         matrix.copy_(prune_by_sparsegpt(matrix, _finite(name, observer.hessian), pattern))
-    return list(observers)
-
-
-_FIRST_STEPS = {WANDA: _wanda, SPARSEGPT: _sparsegpt, REFINE: _sparsegpt}
+        return observer.hessian.diagonal()
+    assert isinstance(observer, NormObserver)
+    # This is Wanda (Sun et al., 2023): a score is a magnitude times its input's norm, row by row.
+    scores = matrix.abs() * _finite(name, observer.squared_norms).sqrt()
+    matrix.masked_fill_(~pattern.mask(scores, by_row=True), 0)
+    return observer.squared_norms
 
 
 def _finite(name: str, statistic: torch.Tensor) -> torch.Tensor:

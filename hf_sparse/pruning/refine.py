@@ -4,12 +4,12 @@ The block gets the pruned model's inputs, so it also makes up for the errors of 
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
-from hf_sparse.pruning.observers import matrix_of
+from hf_sparse.patterns import Pattern
 from hf_sparse.pruning.replay import Call, tensors_in
 from hf_sparse.pruning.workbench import Workbench
 
@@ -20,9 +20,18 @@ _JUDGING_SAMPLES = 2
 
 
 def fit_block(
-    bench: Workbench, names: Sequence[str], calls: Sequence[Call], targets: Sequence[Any]
+    bench: Workbench,
+    names: Sequence[str],
+    calls: Sequence[Call],
+    targets: Sequence[Any],
+    pattern: Pattern,
+    diagonals: Mapping[str, torch.Tensor],
 ) -> None:
-    """Changes only the nonzeros of the named layers, and only if that lowers the error."""
+    """Changes only the nonzeros of the named layers, and only if that lowers the error.
+
+    `diagonals` has each Hessian's diagonal, as [inputs] or [experts, inputs]. It is all zeros for
+    an expert that got too few tokens, and was pruned by magnitude.
+    """
 
     def error(sample: int) -> torch.Tensor:
         return _relative_error(bench.run(calls[sample]), bench.load(targets[sample]))
@@ -30,9 +39,9 @@ def fit_block(
     def judged_error() -> float:
         return float(sum(map(error, range(min(_JUDGING_SAMPLES, len(calls))))))
 
-    weights: list[Any] = [bench.layers[name].weight for name in names]
+    weights: list[Any] = [bench.weights[name].tensor for name in names]
     start, error_before = [weight.clone() for weight in weights], judged_error()
-    groups = [{"params": [bench.layers[name].weight], "lr": _rate(bench, name)} for name in names]
+    groups = [{"params": [bench.weights[name].tensor], "lr": _rate(bench, name)} for name in names]
     optimizer = torch.optim.Adam(groups, betas=(0.9, 0.99), eps=1e-12, fused=True)
     order = _shuffled(len(calls))
     schedule = torch.optim.lr_scheduler.LambdaLR(
@@ -56,9 +65,9 @@ def fit_block(
 
 def _rate(bench: Workbench, name: str) -> float:
     """Steps shrink with the damage to undo, and with the number of inputs that add theirs up."""
-    pruned = matrix_of(bench.layers[name])
+    pruned = bench.weights[name].matrices
     damage = (pruned - bench.load(bench.originals[name])).square().mean().sqrt()
-    return _RATE * float(damage) / math.sqrt(pruned.shape[1])
+    return _RATE * float(damage) / math.sqrt(pruned.shape[-1])
 
 
 def _shuffled(samples: int) -> list[int]:

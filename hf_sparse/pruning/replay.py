@@ -76,7 +76,7 @@ class Replay:
             return lambda *_, **__: _copied(self._outputs[stack][len(calls)])
 
         forwards = {done.module: stand_in(done.stack) for done in self._finished}
-        with _replaced({**forwards, block.module: stop}):
+        with replaced_forwards({**forwards, block.module: stop}):
             for sample in self._samples:
                 if not _run(self._model, sample):
                     raise ValueError(
@@ -105,7 +105,7 @@ def running_order(model: nn.Module, blocks: Sequence[Block], sample: Sample) -> 
 
         return record
 
-    with _replaced({block.module: recorded(block) for block in blocks}):
+    with replaced_forwards({block.module: recorded(block) for block in blocks}):
         _run(model, sample)
     replay = Replay(model, [sample])
     order = [block for block, _, _ in seen]
@@ -150,7 +150,7 @@ def _run(model: nn.Module, sample: Sample) -> bool:
 
 
 @contextlib.contextmanager
-def _replaced(forwards: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None]:
+def replaced_forwards(forwards: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None]:
     own = {module: vars(module).get("forward") for module in forwards}  # Accelerate sets these.
     try:
         for module, forward in forwards.items():

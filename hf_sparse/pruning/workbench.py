@@ -3,27 +3,33 @@
 import contextlib
 import functools
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import nn
 
-from hf_sparse.pruning.observers import Observer, first_input, matrix_of
+from hf_sparse.pruning.experts import ExpertObservers, SplitOnce, one_expert_at_a_time
+from hf_sparse.pruning.observers import Observer, first_input
 from hf_sparse.pruning.replay import Call, tensors_in
+from hf_sparse.pruning.weights import Weight
 from hf_sparse.torch_internals import tree_map_only, version_of
-
-_Observer = TypeVar("_Observer", bound=Observer)
 
 
 class Workbench:
-    """Inside `with`, the block holds copies of its tensors. Only `commit` changes the model."""
+    """Inside `with`, the block holds copies of its tensors. Only `commit` changes the model.
+
+    There `weights[name].tensor` is a working copy, which may be given `requires_grad`.
+    `originals[name]` is the model's own tensor, viewed as [..., outputs, inputs].
+    """
 
     def __init__(
-        self, block: nn.Module, layers: Mapping[str, nn.Module], device: torch.device | None
+        self, block: nn.Module, weights: Mapping[str, Weight], device: torch.device | None
     ) -> None:
-        self.block, self.layers = block, layers
+        self.block, self.weights = block, weights
         self._device = device
-        self.originals = {name: matrix_of(layer) for name, layer in layers.items()}
+        self.originals = {name: weight.matrices for name, weight in weights.items()}
+        self._layers = {name: own.module for name, own in weights.items() if not own.experts}
+        self._stacks = {name: own for name, own in weights.items() if own.experts}
         tables: list[Any] = [t for m in block.modules() for t in (m._parameters, m._buffers)]
         self._tables = [(table, dict(table)) for table in tables]
 
@@ -49,33 +55,53 @@ class Workbench:
 
     def run(self, call: Call) -> Any:
         args, kwargs = self.load(call)
-        return self.block.forward(*args, **kwargs)
+        stacks = self._stacks.values()
+        trained = [own for own in stacks if own.tensor.requires_grad and own.tensor.dim() == 3]
+        splitting = SplitOnce(trained) if trained else contextlib.nullcontext()
+        with one_expert_at_a_time(stacks), splitting:
+            return self.block.forward(*args, **kwargs)
 
     def outputs(self, calls: Sequence[Call]) -> list[Any]:
         """Returns each call's output, in the dtype and on the device of the hidden states."""
         return [_like_inputs(self.run(call), call) for call in calls]
 
-    def observe(self, kind: type[_Observer], calls: Sequence[Call]) -> dict[str, _Observer]:
-        """Runs the calls, and returns an observer for each layer that they reach, by name."""
+    def observe(
+        self, kind: type[Observer], calls: Sequence[Call]
+    ) -> dict[str, list[Observer | None]]:
+        """Runs the calls, and returns an observer for each matrix of the weights that they reach.
+
+        An expert counts as reached if any in its mixture is. One that got no token may have None.
+        """
         leaders = self._first_with_same_input(calls[0])
-        own = {name: kind(self.layers[name]) for name in set(leaders.values())}
+        own = {name: kind(self._layers[name]) for name in set(leaders.values())}
+        experts = ExpertObservers(kind, self._stacks)
         with contextlib.ExitStack() as hooks:
             for observer in own.values():
                 hooks.enter_context(observer)
-            for call in calls if own else ():
+            if self._stacks:
+                hooks.enter_context(experts)
+            for call in calls if self.weights else ():
                 self.run(call)
-        return {name: own[leader] for name, leader in leaders.items() if own[leader].tokens}
+        found = experts.by_name | {name: [own[leader]] for name, leader in leaders.items()}
+        # A stack whose products went unseen must not pass for one whose experts were all starved.
+        groups = {
+            n: n if w.experts or w.mixture is None else w.mixture for n, w in self.weights.items()
+        }
+        reached = {
+            groups[name] for name, seen in found.items() if any(o and o.tokens for o in seen)
+        }
+        return {name: found[name] for name, group in groups.items() if group in reached}
 
     def _first_with_same_input(self, call: Call) -> dict[str, str]:
         """Maps each layer to the first with its input, so that Q, K and V share one observer."""
-        inputs: dict[str, list[tuple[torch.Tensor, int]]] = {name: [] for name in self.layers}
+        inputs: dict[str, list[tuple[torch.Tensor, int]]] = {name: [] for name in self._layers}
 
         def record(name: str, layer: nn.Module, args: Any, kwargs: Any) -> None:
             x = first_input(args, kwargs)
             inputs[name].append((x, version_of(x)))  # Holding it keeps its id from being reused.
 
         with contextlib.ExitStack() as hooks:
-            for name, layer in self.layers.items():
+            for name, layer in self._layers.items():
                 hook = functools.partial(record, name)
                 hooks.enter_context(layer.register_forward_pre_hook(hook, with_kwargs=True))
             self.run(call)
@@ -86,8 +112,8 @@ class Workbench:
         }
 
     def commit(self, names: Iterable[str]) -> None:
-        """Rounds these layers' working weights to the model's dtype, and writes them to it."""
-        rounded = {n: matrix_of(self.layers[n]).to(self.originals[n].dtype) for n in names}
+        """Rounds these working weights to the model's dtype, and writes them to it."""
+        rounded = {n: self.weights[n].matrices.to(self.originals[n].dtype) for n in names}
         for name, matrix in rounded.items():
             if not matrix.isfinite().all():
                 raise ValueError(
@@ -97,7 +123,7 @@ class Workbench:
         for name, matrix in rounded.items():
             with torch.inference_mode(self.originals[name].is_inference()):
                 self.originals[name].copy_(matrix)
-            matrix_of(self.layers[name]).copy_(matrix)
+            self.weights[name].matrices.copy_(matrix)
 
 
 def _like_inputs(output: Any, call: Call) -> Any:

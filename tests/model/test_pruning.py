@@ -229,12 +229,9 @@ def test_a_width_that_does_not_divide_is_skipped_and_reported(method):
     assert_same_bits(*(m.get_submodule(down).weight for m in (model, build("odd_llama"))))
 
 
-@pytest.mark.parametrize(
-    ("architecture", "reason"), [("mixtral", "fused experts"), ("falcon_mamba", "never calls")]
-)
-def test_weights_that_cannot_be_calibrated_are_reported(architecture, reason):
-    with pytest.warns(SparseWarning, match=reason):
-        assert prune(build(architecture), "refine", 0.5, batches(1)).pruned
+def test_weights_that_cannot_be_calibrated_are_reported():
+    with pytest.warns(SparseWarning, match="never calls"):
+        assert prune(build("falcon_mamba"), "refine", 0.5, batches(1)).pruned
 
 
 def test_targets_and_ignore():

@@ -10,12 +10,14 @@ from transformers.core_model_loading import PrefixChange
 
 from hf_sparse.hosts.transformers import internals
 from hf_sparse.hosts.transformers.config import SparseConfig
+from hf_sparse.hosts.transformers.other_experts import stacks_in
 from hf_sparse.hosts.transformers.quantizer import SparseQuantizer
 from hf_sparse.hosts.transformers.ties import tie_payloads, untie
 from hf_sparse.hub.origin import origin_of, public_name
 from hf_sparse.model.host import Host, register_host
 from hf_sparse.model.settings import Settings
 from hf_sparse.nn.slots import compressed_slots, weight_slots
+from hf_sparse.pruning.weights import Weight
 
 _CLASSIFIER = re.compile(r"(classifier|classification_head|score)\.")
 
@@ -53,6 +55,12 @@ class TransformersHost(Host):
             return "a whole model holds it, and Transformers goes by that model's class"
         is_rewritten = weight.endswith(_REWRITTEN.get(model.config.model_type, ()))
         return "the model rescales it in place" if is_rewritten else None
+
+    def other_experts(self, model: PreTrainedModel) -> Mapping[str, Weight]:
+        stacks = (
+            (name, own) for name, module in model.named_modules() for own in stacks_in(module)
+        )
+        return {f"{name}.{stack.attribute}": stack for name, stack in stacks}
 
     def prepare(self, model: PreTrainedModel) -> None:
         if not isinstance(getattr(model, "hf_quantizer", None), SparseQuantizer | None):

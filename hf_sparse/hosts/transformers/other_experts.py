@@ -1,0 +1,26 @@
+"""The classes that stack their experts' matrices without following Transformers' interface."""
+
+from torch import nn
+
+from hf_sparse.pruning.weights import Weight
+
+# By class, these are the stacks, and whether each holds its matrices as [inputs, outputs].
+_STACKS = {
+    "AriaGroupedExpertsGemm": {"weight": True},
+    "DbrxExpertGLU": {"w1": False, "v1": False, "w2": True},
+    "InklingSharedExperts": {"gate_proj": False, "up_proj": False, "down_proj": False},
+    "JetMoeParallelExperts": {"weight": False},
+    "Llama4TextExperts": {"gate_up_proj": True, "down_proj": True},
+    "LongcatFlashExperts": {"gate_up_proj": False, "down_proj": False},
+}
+
+
+def stacks_in(module: nn.Module) -> list[Weight]:
+    """Returns the module's own stacks, if its class is one of those."""
+    stacks = []
+    for attribute, is_transposed in _STACKS.get(type(module).__name__, {}).items():
+        if (tensor := getattr(module, attribute, None)) is not None:
+            # DBRX joins its experts' rows in one matrix.
+            count = len(tensor) if tensor.dim() == 3 else vars(module)["moe_num_experts"]
+            stacks.append(Weight(module, attribute, is_transposed, count, mixture=module))
+    return stacks
