@@ -11,7 +11,11 @@ if not torch.cuda.is_available():
     # The check on first use is slow in the interpreter, and test_first_use.py covers it.
     os.environ.setdefault("HF_SPARSE_SELF_TEST", "0")
 
-pytest_plugins = ["tests.support.commands", "tests.support.hub_server"]
+pytest_plugins = [
+    "tests.support.commands",
+    "tests.support.hub_server",
+    "tests.support.hub_datasets",
+]
 
 BACKENDS = ["reference", "cpu", pytest.param("triton", marks=pytest.mark.gpu)]
 _SHARD_RUN = 8  # Neighbouring tests compile the same kernels, so they stay in one process.

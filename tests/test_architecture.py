@@ -41,6 +41,7 @@ _WITH_KERNELS = {"bits", "formats", "interop", "kernels"}
 USERS = {
     "accelerate": {"hosts", "accelerate_internals"},
     "compressed_tensors": {"interop"},
+    "datasets": {"cli"},
     "google": {"onnx"},
     "huggingface_hub": {"checkpoint", "convert", "hub", "interop"},
     "llvmlite": {"kernels"},

@@ -14,7 +14,9 @@ _FORMAT_HELP = f"{AUTO} (the default), {', '.join(FORMAT_NAMES)}"
 _METHOD_HELP = "from fastest to best: magnitude, wanda, sparsegpt or refine"
 _BASE_HELP = "the model for an adapter, or for a DFloat11 checkpoint that lacks its config"
 _PROJECT_HELP = " or ".join(values.PROJECTS)
-_TEXT_HELP = "a text or JSON Lines file"
+_TEXT_HELP = (
+    "a text, JSON, JSON Lines, CSV, TSV or Parquet file, or a dataset's folder or name on the Hub"
+)
 _LENGTH_HELP = "tokens in a window; default: 512, or the model's most"
 _FILES_HELP = "a model's folder, its name on the Hugging Face Hub, or one .safetensors file"
 _SHARD_HELP = "such as 5GB; default: keep SRC's files, and use 5GB where it has none to keep"
@@ -79,11 +81,23 @@ def _add_matmul_argument(command: argparse.ArgumentParser) -> None:
     )  # fmt: skip
 
 
+def _add_data_arguments(command: argparse.ArgumentParser, usual_split: str) -> None:
+    add = command.add_argument
+    add(
+        "--text-column", action="append", metavar="NAME",
+        help="the column with the text or the chat; repeat it to join several; default: text or "
+        "messages",
+    )  # fmt: skip
+    add("--dataset-config", metavar="NAME", help="a dataset's config, also called its subset")
+    add("--split", metavar="NAME", help=f"a dataset's split; default: {usual_split}")
+
+
 def _add_prune_arguments(prune: argparse.ArgumentParser) -> None:
     add = prune.add_argument
     add("--method", type=_checked(values.method), help=_METHOD_HELP)
     add("--sparsity", type=_sparsity, help="0.5, N:M such as 2:4, or blocks such as 16x16:0.5")
-    add("--calibration", type=Path, metavar="FILE", help=_TEXT_HELP)
+    add("--calibration", type=Path, metavar="DATA", help=_TEXT_HELP)
+    _add_data_arguments(prune, "train")
     add("--samples", type=_positive, metavar="N", help="windows to calibrate on; default: 32")
     add("--length", type=_positive, metavar="N", help=_LENGTH_HELP)
     add("--device", help=f"where each block is worked on in turn; {_DEVICE_HELP}")
@@ -95,7 +109,8 @@ def _add_prune_arguments(prune: argparse.ArgumentParser) -> None:
 def _add_eval_arguments(evaluate: argparse.ArgumentParser) -> None:
     evaluate.set_defaults(module="evaluate", function="evaluate")
     add = evaluate.add_argument
-    add("--text", type=Path, required=True, metavar="FILE", help=_TEXT_HELP)
+    add("--text", type=Path, required=True, metavar="DATA", help=_TEXT_HELP)
+    _add_data_arguments(evaluate, "test, else validation")
     add("--baseline", metavar="MODEL", help="a model to compare with")
     add("--samples", type=_positive, metavar="N", help="use the first N windows; default: all")
     add("--length", type=_positive, metavar="N", help=_LENGTH_HELP)

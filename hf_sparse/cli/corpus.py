@@ -1,19 +1,18 @@
-"""Cuts a text or JSON Lines file into windows of tokens."""
+"""Cuts a text file, a table or a dataset into windows of tokens."""
 
-import itertools
-import json
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from hf_sparse.cli.textfiles import read_lines
+from hf_sparse.cli.data.record_text import RecordText
+from hf_sparse.cli.data.selection import Selection
+from hf_sparse.cli.data.sources import open_data
 
 DEFAULT_LENGTH = 512
 
-_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _CHARACTERS_PER_TOKEN = 8  # A first guess at how much of a long file to read.
 _SPARE_TOKENS = 64  # Tokens just before a cut may differ from those of the whole text.
 
@@ -27,15 +26,44 @@ def window_length(config: Any, asked: int | None) -> int:
 
 def read_windows(path: Path, tokenizer: Any, length: int, count: int | None) -> torch.Tensor:
     """The first `count` whole windows, or all. A text shorter than one is one short window."""
+    return selected_windows(path, Selection(), tokenizer, length, count)
+
+
+def selected_windows(
+    path: Path, selection: Selection, tokenizer: Any, length: int, count: int | None
+) -> torch.Tensor:
+    """Does as `read_windows`, for chosen columns of a chosen part of a dataset."""
     before, after = _special_tokens(tokenizer)
     width = length - len(before) - len(after)
     if width < 1:
         raise ValueError(f"Special tokens fill a window of {length}. Pass a larger --length.")
-    tokens = _first_tokens(_texts(path, tokenizer), tokenizer, width * (count or math.inf))
+    most = count or math.inf
+    with open_data(path, selection) as (lines, records):
+        if records is None:
+            tokens, repeated = _first_tokens(lines, tokenizer, width * most), []
+        else:
+            opening = "".join(tokenizer.convert_ids_to_tokens(before))
+            text = RecordText(tokenizer, selection.columns, opening)
+            wanted = (width + len(before)) * most
+            tokens, repeated = _first_tokens(text.pieces(records), tokenizer, wanted), before
+            text.note_omissions()
     if not tokens:
         raise ValueError(f"{path} has no text. Give a file with some.")
-    starts = range(0, max(1, len(tokens) - width + 1), width)[:count]
-    return torch.tensor([before + tokens[start : start + width] + after for start in starts])
+    return torch.tensor([before + run + after for run in _runs(tokens, width, repeated)[:count]])
+
+
+def _runs(tokens: list[int], width: int, repeated: list[int]) -> list[list[int]]:
+    """No run starts with `repeated`, since some templates write a BOS token before every turn."""
+    runs: list[list[int]] = []
+    start = 0
+    while True:
+        while repeated and tokens[start : start + len(repeated)] == repeated:
+            start += len(repeated)
+        run = tokens[start : start + width]
+        if len(run) < width:
+            return runs or [run]
+        runs.append(run)
+        start += width
 
 
 def _encode(tokenizer: Any, text: str, special: bool = False) -> list[int]:
@@ -61,40 +89,3 @@ def _first_tokens(texts: Iterable[str], tokenizer: Any, wanted: float) -> list[i
             enough *= 2
     whole = "".join(pieces)
     return _encode(tokenizer, whole) if whole.strip() else []
-
-
-def _texts(path: Path, tokenizer: Any) -> Iterator[str]:
-    lines, ahead = itertools.tee(read_lines(path))
-    first = next((line for line in ahead if line.strip()), "")
-    del ahead  # Or it would hold on to every line.
-    if path.suffix.lower() not in _JSON_SUFFIXES and not _is_json_object(first):
-        yield from lines
-        return
-    separator = ""
-    for number, line in enumerate(lines, 1):
-        if line.strip():
-            yield separator + _record_text(line, tokenizer, f"{path}, line {number}")
-            separator = "\n\n"
-
-
-def _is_json_object(line: str) -> bool:
-    try:
-        return isinstance(json.loads(line), dict)
-    except ValueError:
-        return False
-
-
-def _record_text(line: str, tokenizer: Any, where: str) -> str:
-    remedy = 'Write one {"text": "..."} or {"messages": [...]} a line.'
-    try:
-        record = json.loads(line)
-    except json.JSONDecodeError as error:
-        raise ValueError(f"{where} is not JSON: {error.msg}. {remedy}") from None
-    fields = {k.lower(): v for k, v in record.items()} if isinstance(record, dict) else {}
-    if isinstance(text := fields.get("text", record), str):
-        return text
-    if not isinstance(fields.get("messages"), list):
-        raise ValueError(f"{where} has no text. {remedy}")
-    if not tokenizer.chat_template:
-        raise ValueError(f'{where} is a chat, but the model has no chat template. Give "text".')
-    return tokenizer.apply_chat_template(fields["messages"], tokenize=False)

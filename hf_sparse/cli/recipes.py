@@ -9,6 +9,7 @@ from typing import Any
 import yaml
 
 from hf_sparse.cli import values
+from hf_sparse.cli.data.selection import is_hub_name
 from hf_sparse.cli.textfiles import read_lines
 from hf_sparse.formats import AUTO
 from hf_sparse.pruning.methods import MAGNITUDE
@@ -26,6 +27,9 @@ class Recipe:
     method: str | None = None
     sparsity: float | str | None = None
     calibration: Path | None = None
+    text_column: list[str] | None = None
+    dataset_config: str | None = None
+    split: str | None = None
     samples: int | None = None
     length: int | None = None
 
@@ -64,7 +68,7 @@ def _read(path: Path) -> dict[str, Any]:
     settings: dict[str, Any] = {}
     for key_node, node in root.value:
         try:
-            key = one_of(_text(key_node), _READERS, "setting")
+            key = one_of(_text(key_node).replace("-", "_"), _READERS, "setting")
             if key in settings:
                 raise ValueError(f"{key} is set twice. Remove one.")
             settings[key] = None if node.tag.endswith(":null") else _READERS[key](node)
@@ -74,7 +78,9 @@ def _read(path: Path) -> dict[str, Any]:
     if "prune" in settings and settings.keys() & {"method", "sparsity"}:
         raise ValueError(f"{path}: prune is short for a method and a sparsity. Keep only those.")
     if "calibration" in settings:
-        settings["calibration"] = path.parent / settings["calibration"].expanduser()
+        beside = path.parent / settings["calibration"].expanduser()
+        if beside.exists() or not is_hub_name(settings["calibration"]):
+            settings["calibration"] = beside
     return settings
 
 
@@ -112,6 +118,9 @@ _READERS: dict[str, Callable[[yaml.Node], Any]] = {
     "method": _scalar(values.method),
     "sparsity": _scalar(values.sparsity),
     "calibration": _scalar(Path),
+    "text_column": _patterns,
+    "dataset_config": _text,
+    "split": _text,
     "samples": _scalar(values.positive),
     "length": _scalar(values.positive),
 }

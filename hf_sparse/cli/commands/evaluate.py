@@ -6,7 +6,8 @@ from argparse import Namespace
 import torch
 from tqdm import tqdm
 
-from hf_sparse.cli.corpus import read_windows, window_length
+from hf_sparse.cli.corpus import selected_windows, window_length
+from hf_sparse.cli.data.selection import Selection
 from hf_sparse.cli.devices import choose_device
 from hf_sparse.cli.places import source_of
 from hf_sparse.convert.loading import load_source, load_tokenizer
@@ -14,6 +15,8 @@ from hf_sparse.convert.source import Source
 from hf_sparse.nn.functional import EXACT
 from hf_sparse.pruning.perplexity import perplexity
 from hf_sparse.text import table
+
+_HELD_OUT_SPLITS = ("test", "validation")
 
 
 def evaluate(args: Namespace) -> None:
@@ -47,4 +50,5 @@ def evaluate(args: Namespace) -> None:
 
 def _windows(source: Source, args: Namespace) -> torch.Tensor:
     length = window_length(source.whole_model.checkpoint.config, args.length)
-    return read_windows(args.text, load_tokenizer(source), length, args.samples)
+    selection = Selection(args.text_column or (), args.dataset_config, args.split, _HELD_OUT_SPLITS)
+    return selected_windows(args.text, selection, load_tokenizer(source), length, args.samples)

@@ -4,7 +4,8 @@ import dataclasses
 from argparse import Namespace
 from typing import Any
 
-from hf_sparse.cli.corpus import read_windows, window_length
+from hf_sparse.cli.corpus import selected_windows, window_length
+from hf_sparse.cli.data.selection import Selection
 from hf_sparse.cli.devices import choose_device
 from hf_sparse.cli.output import announce, warn_of_loss
 from hf_sparse.cli.places import destination_of, repository_of, source_of
@@ -51,11 +52,12 @@ def _calibration(args: Namespace, recipe: Recipe, source: Source) -> list[Any] |
     if recipe.calibration is None:
         raise ValueError(
             f"{recipe.method} needs text like that which the model will see. Pass --calibration "
-            "with a text or JSON Lines file."
+            "with a text file, a table or a dataset."
         )
     tokenizer, config = load_tokenizer(source), source.checkpoint.config
     count, length = recipe.samples or DEFAULT_SAMPLES, window_length(config, recipe.length)
-    windows = read_windows(recipe.calibration, tokenizer, length, count)
+    selection = Selection(recipe.text_column or (), recipe.dataset_config, recipe.split)
+    windows = selected_windows(recipe.calibration, selection, tokenizer, length, count)
     if windows.numel() < count * length:
         warn(
             f"{recipe.calibration} fills only {windows.numel()} of the {count} x {length} tokens "

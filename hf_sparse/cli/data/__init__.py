@@ -1,0 +1,1 @@
+"""Reads calibration and evaluation data: text, records, tables, datasets and chats."""
