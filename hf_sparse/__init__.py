@@ -23,6 +23,7 @@ _MODULES = {
     "compress": "formats",
     "compress_model": "model.compress",
     "first_violation": "patterns",
+    "keep_sparsity": "model.keep_sparsity",
     "linear": "nn.functional",
     "load": "hosts.transformers.load",
     "load_file": "convert.load_file",

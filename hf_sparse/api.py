@@ -8,6 +8,7 @@ from hf_sparse.hosts.transformers.config import SparseConfig
 from hf_sparse.hosts.transformers.load import load
 from hf_sparse.model.compress import compress_model
 from hf_sparse.model.files import load_model, save_model
+from hf_sparse.model.keep_sparsity import keep_sparsity
 from hf_sparse.model.prune import prune
 from hf_sparse.model.report import report
 from hf_sparse.nn.functional import linear
@@ -26,6 +27,7 @@ __all__ = [
     "compress",
     "compress_model",
     "first_violation",
+    "keep_sparsity",
     "linear",
     "load",
     "load_file",

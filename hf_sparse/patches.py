@@ -9,8 +9,8 @@ from collections.abc import Callable
 from typing import Any
 
 
-def missing_name_error(owner: type, name: str) -> RuntimeError:
-    library = owner.__module__.partition(".")[0]
+def missing_name_error(owner: Any, name: str) -> RuntimeError:
+    library = getattr(owner, "__module__", owner.__name__).partition(".")[0]
     return RuntimeError(
         f"hf_sparse relies on `{owner.__name__}.{name}`, which this version of {library} no longer "
         f"has. Upgrade hf_sparse, or install an earlier {library}."
@@ -18,8 +18,11 @@ def missing_name_error(owner: type, name: str) -> RuntimeError:
 
 
 @functools.cache
-def wrap_method(owner: type, name: str, wrapper: Callable[..., Any]) -> None:
-    """Has `instance.name(...)` call `wrapper(method, instance, ...)`. A repeat changes nothing."""
+def wrap_method(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    """Has `instance.name(...)` call `wrapper(method, instance, ...)`. A repeat changes nothing.
+
+    The owner may also be a module, whose function then has its first argument for the instance.
+    """
     if not hasattr(owner, name):
         raise missing_name_error(owner, name)
     own = vars(owner).get(name)  # Another library may have wrapped it already.

@@ -37,6 +37,7 @@ def _allow_offloading() -> None:
 
 def _prepare_peft() -> None:
     importlib.import_module("hf_sparse.hosts.transformers.peft").prepare_peft()
+    importlib.import_module("hf_sparse.hosts.transformers.masked_adapters").prepare_masking()
 
 
 def _after_import(library: str, action: Callable[[], None]) -> None:

@@ -3,7 +3,9 @@
 import copy
 import functools
 from collections import Counter
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -13,7 +15,7 @@ from hf_sparse.checkpoint.dense_file import DenseFile, Progress
 from hf_sparse.checkpoint.location import CONFIG_NAME
 from hf_sparse.checkpoint.manifest import OF_FILES, Dense, Manifest
 from hf_sparse.checkpoint.names import LISTING_NAME, NOTICE
-from hf_sparse.checkpoint.record import Context, Record
+from hf_sparse.checkpoint.record import Change, Context, Record
 from hf_sparse.convert.choices import Choices
 from hf_sparse.convert.compare import differences
 from hf_sparse.convert.destination import Destination, place_in, write_files
@@ -30,7 +32,9 @@ from hf_sparse.hub.card import build_card
 from hf_sparse.hub.listing import KEPT_NAMES, File, Listing, content_of, sha256_of
 from hf_sparse.hub.origin import CARD_NAME, origin_at, public_name
 from hf_sparse.hub.section import summary_of_files, summary_of_model
+from hf_sparse.model.history import PRUNED_KEY, pruning_entry
 from hf_sparse.model.settings import CONFIG_KEY, Settings
+from hf_sparse.pruning.methods import MAGNITUDE
 
 
 def compress(
@@ -61,8 +65,11 @@ def write_planned(
     settings: Settings,
     result: Path,
     verify: bool,
+    method: str = MAGNITUDE,
 ) -> Result:
+    """`method` is the one that pruned the weights, if `settings` say that they are pruned."""
     original, records = planner.original, dict[str, Record]()
+    _record_pruning(source, original, method, settings.prune)
     rewritten: dict[str, File] = {}
     manifests: dict[str, Manifest] = {}
     guarded_folders = set()
@@ -108,6 +115,20 @@ def write_planned(
     return result_of(original, sizes, changes, notes)
 
 
+def _record_pruning(
+    source: Source, original: Original, method: str, sparsity: float | str | None
+) -> None:
+    """It goes into the dense model's config, which `decompress` gives back."""
+    is_changed = any(Change.PRUNED in changes for changes in original.changes.values())
+    if sparsity and is_changed and (config := original.config_in("")) is not None:
+        entry = pruning_entry(config, method, sparsity, _base_model(source, source.settings or {}))
+        original.files[CONFIG_NAME] = config_text(config | {PRUNED_KEY: entry})
+
+
+def _base_model(source: Source, earlier: Mapping[str, Any]) -> str | None:
+    return earlier.get("base_model") or public_name(origin_at(source.location))
+
+
 def _write_group(
     plan: GroupPlan, original: Original, result: Path, progress: Progress, growth: Growth
 ) -> dict[str, Written]:
@@ -148,7 +169,7 @@ def _saved_settings(
     """A compressed source passes on where it came from, and that it was pruned."""
     saved = Settings(embeddings=settings.embeddings) if folder else copy.copy(settings)
     earlier = {} if folder else source.settings or {}
-    saved.base_model = earlier.get("base_model") or public_name(origin_at(source.location))
+    saved.base_model = _base_model(source, earlier)
     saved.prune = saved.prune or earlier.get("prune") or saved.prune
     saved.set_manifest(manifest, OF_FILES)
     saved.left_out = earlier.get("left_out") or ()

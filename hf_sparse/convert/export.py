@@ -22,7 +22,7 @@ from hf_sparse.convert.source import Source
 from hf_sparse.convert.through_class import dense_config, dense_tensors, description_of
 from hf_sparse.hosts.transformers.outline import Outline
 from hf_sparse.hub.card import with_section
-from hf_sparse.hub.history import history_entry, with_history
+from hf_sparse.hub.history import with_history
 from hf_sparse.hub.origin import CARD_NAME, origin_at, public_name
 from hf_sparse.hub.section import export_section
 from hf_sparse.interop.compressed_tensors import writing as compressed_tensors
@@ -47,7 +47,7 @@ def export(
     if dtype:
         tensors |= cast_tensors(tensors, dtype)
     config = json.loads(dense_config(source, tensors).to_json_string())
-    config |= history_entry(history := _history_of(source))
+    history = _history_of(source)
 
     write = _to_dfloat11 if project == "dfloat11" else _to_compressed_tensors
     with destination.staged() as folder:

@@ -28,6 +28,7 @@ from hf_sparse.convert.source import Source
 from hf_sparse.errors import CheckpointError, warn
 from hf_sparse.hosts.transformers.config import saved_settings
 from hf_sparse.hosts.transformers.conversions import saved_tensors
+from hf_sparse.hosts.transformers.history import keep_history
 from hf_sparse.hub.listing import File
 from hf_sparse.interop.recognition import DFloat11
 from hf_sparse.model.settings import CONFIG_KEY
@@ -82,6 +83,7 @@ def describe_unused(source: Source, unused: list[str]) -> str:
 
 def dense_config(source: Source, tensors: Tensors) -> PreTrainedConfig:
     config = copy.deepcopy(source.checkpoint.config)
+    keep_history(config)
     config.architectures = config.architectures or [type(source.checkpoint.outline.model).__name__]
     dtype = main_dtype(tensors.values())
     for part in filter(None, (config, *(getattr(config, key) for key in config.sub_configs))):

@@ -1,6 +1,6 @@
-"""Warns when an optimizer is meant to train a whole model, whose compressed layers cannot learn.
+"""Warns when an optimizer cannot train compressed layers, or is about to fill pruned ones' zeros.
 
-The loss still falls, since norms, biases and embeddings do, so nothing else would show it.
+The loss falls in both cases, so nothing else would show it.
 """
 
 import functools
@@ -13,19 +13,29 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from hf_sparse.accelerate_internals import is_offloaded
 from hf_sparse.errors import warn
+from hf_sparse.model.masks import is_kept
+from hf_sparse.model.zeros import is_pruned
 from hf_sparse.nn.marker import MARKER
 from hf_sparse.nn.module import CompressedModule
+from hf_sparse.nn.slots import weight_slots
 from hf_sparse.nn.writing import was_assigned
 
 _WATCH = "_hf_sparse_watch"
 
 _MODELS: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
+_DEQUANTIZED: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
 _WARNED_OF: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
 _CHECKED: "weakref.WeakSet[torch.optim.Optimizer]" = weakref.WeakSet()
 
 
 def watch_training(model: nn.Module) -> None:
     vars(model)[_WATCH] = _Watch(model)
+
+
+def watch_zeros(model: nn.Module) -> None:
+    """Comes once a model is dense again. Whether it is pruned is only asked if it trains."""
+    _DEQUANTIZED.add(model)
+    _hook_optimizers()
 
 
 def stop_watching(model: nn.Module) -> None:
@@ -73,6 +83,22 @@ def _check_first_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
             "model.dequantize() before making the optimizer. If they are meant to stay as they "
             "are, call requires_grad_(False) on them."
         )
+    for model in list(_DEQUANTIZED):
+        if name := _first_to_fill(model, held):
+            _DEQUANTIZED.discard(model)
+            warn(
+                f"this optimizer will fill the zeros of pruned layers, such as {name}, so the "
+                "model will not stay sparse. To keep them, call hf_sparse.keep_sparsity(model) "
+                "before training."
+            )
+
+
+def _first_to_fill(model: nn.Module, held: set[int]) -> str | None:
+    for name, slot in weight_slots(model).items():
+        weight = slot.module._parameters.get(slot.attribute)
+        if id(weight) in held and weight.requires_grad and not is_kept(slot) and is_pruned(slot):
+            return name.removesuffix(".weight")
+    return None
 
 
 def _meant_to_learn(model: nn.Module, held: set[int]) -> list[CompressedModule]:

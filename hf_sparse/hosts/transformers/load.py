@@ -20,6 +20,7 @@ from hf_sparse.hosts.transformers.pretrained import Checkpoint, location_of, ope
 from hf_sparse.hosts.transformers.save_pretrained import save_safely
 from hf_sparse.interop.recognition import is_foreign_part
 from hf_sparse.model.settings import choose_matmul, ours_among, why_unheeded
+from hf_sparse.model.training import watch_zeros
 from hf_sparse.nn.functional import EXACT, FUSED
 
 _PACKED = ".weight_packed"  # Transformers reads these only if the config has today's key for them.
@@ -136,6 +137,7 @@ def load_checkpoint(
         model.dequantize()
     if dequantize:  # Another project's checkpoint has met no quantizer.
         save_safely(model)
+        watch_zeros(model)
     if adapter:
         model, held = attach(model, adapter, adapter_name), tuple(adapter.tensors)
         missing = info["missing_keys"]

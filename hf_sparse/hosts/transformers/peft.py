@@ -10,6 +10,7 @@ from torch import nn
 
 from hf_sparse.hosts.transformers.ties import restore_weights, submodels
 from hf_sparse.model.dense_reasons import note_dense
+from hf_sparse.model.masks import renew_masks
 from hf_sparse.model.state import dense_parameters
 from hf_sparse.model.ties import payload_identity
 from hf_sparse.nn.slots import Slot, compressed_slots
@@ -39,6 +40,7 @@ def _copy_dense(
                 "cannot be copied. Keep it on a device, or list it in ignore."
             )
         restore_weights(dense := copy.deepcopy(wrapper.original_module))
+        renew_masks(dense)
         wrapper.modules_to_save[adapter_name] = dense
     return update(wrapper, adapter_name, *args, **kwargs)
 

@@ -95,6 +95,7 @@ def test_trainer_learns_what_it_does_on_the_dense_model(checkpoint, tmp_path):
 
 
 @pytest.mark.parametrize("safe", [False, True])
+@pytest.mark.filterwarnings("ignore:.*fills the zeros:hf_sparse.SparseWarning")
 @pytest.mark.parametrize(
     ("architecture", "settings"),
     [("llama", {}), ("gpt2", {}), ("llama", {"prune": "2:4", "format": "2:4"})],
