@@ -40,10 +40,38 @@ def matches(pattern: str, name: str, layer: object = None) -> bool:
     return pattern == name or any(pattern == cls.__name__ for cls in classes)
 
 
+def layer_names(weight: str) -> set[str]:
+    """A weight goes by its layer's name or, as for experts, by its own."""
+    return {weight.rpartition(".")[0], weight.removesuffix(".weight")}
+
+
+def blocks_around(weight: str) -> list[str]:
+    """Returns the names of the modules that the weight lies in, from the outermost."""
+    return [weight[:end] for end, character in enumerate(weight) if character == "."]
+
+
+def is_negative(pattern: str) -> bool:
+    """Returns whether it says what a name must not have.
+
+    Such a pattern goes only by the layers' own names. It would match almost any other name, such
+    as that of the whole model, and so would choose the very layers that it leaves out.
+    """
+    return pattern.startswith(REGEX_PREFIX) and ("(?!" in pattern or "(?<!" in pattern)
+
+
 def matching(patterns: Iterable[str], weight: str, layer: object = None) -> list[str]:
-    """The patterns that choose a weight, by its layer's name or, as for experts, by its own."""
-    names = {weight.rpartition(".")[0], weight.removesuffix(".weight")}
-    return [p for p in patterns if any(matches(p, name, layer) for name in names)]
+    """Returns the patterns that choose a weight."""
+    return [p for p in patterns if any(matches(p, name, layer) for name in layer_names(weight))]
+
+
+def covering(patterns: Iterable[str], weight: str) -> list[str]:
+    """Returns those, and the ones that match a block around it, as patterns in `ignore` may."""
+    return [
+        pattern
+        for pattern in patterns
+        if matching([pattern], weight)
+        or (not is_negative(pattern) and any(matches(pattern, n) for n in blocks_around(weight)))
+    ]
 
 
 def matches_regex(expression: str, name: str, whole: bool = False) -> bool:

@@ -11,10 +11,11 @@ from hf_sparse.checkpoint.compressed_file import Encoded
 from hf_sparse.checkpoint.manifest import Dense
 from hf_sparse.checkpoint.tensors import Lazy, Tensors, main_dtype
 from hf_sparse.formats import AUTO, FORMATS, Growth
-from hf_sparse.matching import REGEX_PREFIX, matching
+from hf_sparse.matching import REGEX_PREFIX, covering, matching
 from hf_sparse.model.dense_reasons import EMBEDDING, HEAD, IGNORED, UNTARGETED, why_no_gain
 from hf_sparse.model.encoding import encode
-from hf_sparse.model.selection import format_for, unmatched
+from hf_sparse.model.names import unmatched_text
+from hf_sparse.model.selection import format_for
 from hf_sparse.model.settings import Settings
 from hf_sparse.nn.arrangement import folded_shape
 
@@ -94,7 +95,7 @@ def choose_by_name(tensors: Tensors, settings: Settings, is_strict: bool) -> Cho
         name = key.removesuffix(".weight")
         is_named = name in settings.overrides or name in (settings.targets or ())
         end = HEAD if _HEAD.search(key) else EMBEDDING if _EMBEDDING.search(key) else None
-        if matching(settings.ignore, key):
+        if covering(settings.ignore, key):
             choices[key] = Dense(IGNORED)
         elif end and not (is_named or settings.embeddings):
             choices[key] = Dense(end)
@@ -114,12 +115,14 @@ def unmatched_names(tensors: Tensors, settings: Settings, why_no_class: str) -> 
     arguments = {"targets": settings.targets or [], "ignore": settings.ignore}
     warnings = []
     for argument, patterns in (arguments | {"overrides": list(settings.overrides)}).items():
+        find = covering if argument == "ignore" else matching
         for pattern in patterns:
-            told = unmatched(argument, [pattern], layers, "matrix")
-            if told and pattern.isidentifier() and pattern[0].isupper():
+            if any(find([pattern], key) for key in layers):
+                continue
+            if pattern.isidentifier() and pattern[0].isupper():
                 raise ValueError(
                     f"{pattern!r} in {argument} names a class, but {why_no_class}. Give the "
                     f'layers\' names, or "{REGEX_PREFIX}" and a regular expression.'
                 )
-            warnings += told
+            warnings.append(unmatched_text(pattern, argument, "matrix", layers))
     return warnings

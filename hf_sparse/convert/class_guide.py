@@ -15,6 +15,7 @@ from hf_sparse.convert.choices import Choice, Choices, choose_by_name, strict_ch
 from hf_sparse.errors import warn
 from hf_sparse.hosts.transformers import internals
 from hf_sparse.hosts.transformers.conversions import edited_in_the_model
+from hf_sparse.hosts.transformers.file_names import names_among
 from hf_sparse.hosts.transformers.key_mapping import route_keys
 from hf_sparse.hosts.transformers.missing_weights import Gaps
 from hf_sparse.hosts.transformers.outline import Outline
@@ -49,6 +50,7 @@ class ClassGuide:
         own = {routes[k].name: lazy for k, lazy in tensors.items() if not routes[k].converter}
         untie(self._model, differing_ties(self._model, own))
         self.unplaced = {key for key, route in routes.items() if not route.targets}
+        self.in_files = names_among(tensors, routes)
 
     def missing(self) -> list[str]:
         """The model's parameters that a load would fill at random."""
@@ -77,7 +79,7 @@ class ClassGuide:
         return {key: lazy for key, lazy in tensors.items() if is_cast(key)}
 
     def select(self, settings: Settings) -> Selection:
-        return select(self._model, settings)
+        return select(self._model, settings, self.in_files)
 
     def edited(self, tensors: Tensors, names: Collection[str], edit: Edit) -> Tensors:
         """Those of `tensors` that change when `edit` is applied to these weights of the model."""
@@ -89,7 +91,7 @@ class ClassGuide:
 
         def prune(name: str, weight: torch.Tensor) -> torch.Tensor:
             slot = targets[name].slot
-            pruned = pruner.prune(name, slot.arrangement.to_held(weight), targets[name].prune)
+            pruned = pruner.prune_target(name, weight, targets[name])
             return pruned.mT if slot.is_transposed else pruned.reshape(weight.shape)
 
         edited = self.edited(tensors, targets, prune)
@@ -113,7 +115,7 @@ class ClassGuide:
                 # The loader decodes it in any case, so it need not have the layer's own form.
                 choices[key] = Choice(targets[0].format, False, may_grow=targets[0].may_grow)
             elif targets:
-                slot, format, _, group, is_strict, may_grow = targets[0]
+                slot, format, _, group, is_strict, may_grow, _ = targets[0]
                 keeps_codes, folds = (
                     slot.is_linear and group == (name,),
                     bool(slot.arrangement.shape),

@@ -17,6 +17,7 @@ from hf_sparse.convert.original import Original
 from hf_sparse.convert.source import Source
 from hf_sparse.errors import warn
 from hf_sparse.model.encoding import Pruner
+from hf_sparse.model.names import FileNames
 from hf_sparse.model.settings import CONFIG_KEY, Settings
 
 if TYPE_CHECKING:
@@ -96,6 +97,12 @@ class Planner:
     def require_class(self, what: str) -> None:
         if "" not in self.outlines:
             raise ValueError(f"{what} needs the model's class, but {self._why_no_class}.")
+
+    def names_in_files(self) -> FileNames | None:
+        """Where each matrix of the main model's files goes in its class."""
+        main = self.original.main_group("")
+        guide = self._guides[main.folder, main.name] if main else None
+        return guide.in_files if guide else None
 
     def has_compressed_ends(self) -> bool:
         """Whether the source has its embeddings or its head compressed."""

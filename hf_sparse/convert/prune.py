@@ -19,6 +19,7 @@ from hf_sparse.errors import FormatError
 from hf_sparse.formats import AUTO, compress_quietly
 from hf_sparse.model import prune as pruning
 from hf_sparse.model.encoding import Pruner
+from hf_sparse.model.prune_plan import Plan, plan_pruning
 from hf_sparse.model.selection import select
 from hf_sparse.model.settings import Settings
 from hf_sparse.patterns import Pattern, parse_sparsity
@@ -49,7 +50,7 @@ def prune(
     settings, pattern = copy.copy(settings), parse_sparsity(how.sparsity)
     settings.embeddings = planner.has_compressed_ends() if embeddings is None else embeddings
     model = load_dense(source, dtype)
-    plan = pruning.plan_pruning(model, pattern, settings)
+    plan = plan_pruning(model, pattern, settings, planner.names_in_files())
     if not plan.layers:
         why = pruning.PruneReport(how.method, pattern.setting, (), plan.skipped)
         raise ValueError(f"{why} Choose another --sparsity, --targets or --ignore.")
@@ -57,16 +58,14 @@ def prune(
 
     # The folder is made first, so that a destination that cannot be written fails now.
     with destination.staged(planner.original) as path:
-        report = pruning.prune(
-            model, how.method, pattern, how.calibration,
-            targets=settings.targets, ignore=settings.ignore, device=how.device,
-        )  # fmt: skip
+        report = pruning.prune_as_planned(model, plan, how.method, how.calibration, how.device)
         storage, weights = _storage(model, settings, report.pruned), model.state_dict()
         keys = {name if name in weights else f"{name}.weight" for name in report.pruned}
         refit = Refit(keys, lambda name, _: weights[name])
         plans = planner.plan(storage, embeddings, destination.max_shard_size, refit)
         storage.prune = report.sparsity
-        return write_planned(source, planner, plans, storage, path, verify=True), report
+        result = write_planned(source, planner, plans, storage, path, True, report.method)
+        return result, report
 
 
 def _storage(model: PreTrainedModel, settings: Settings, pruned: Collection[str]) -> Settings:
@@ -79,9 +78,7 @@ def _storage(model: PreTrainedModel, settings: Settings, pruned: Collection[str]
     return Settings(settings.format, overrides=overrides, embeddings=embeddings)
 
 
-def _try_formats(
-    model: PreTrainedModel, storage: Settings, plan: pruning.Plan, pattern: Pattern
-) -> None:
+def _try_formats(model: PreTrainedModel, storage: Settings, plan: Plan, pattern: Pattern) -> None:
     """Makes a format that will not fit fail now, and not after hours of pruning."""
     pruned, tried = plan.layers, set()
     for key, target in select(model, storage).targets.items():

@@ -16,12 +16,15 @@ from hf_sparse.model.dense_reasons import (
     why_no_gain,
 )
 from hf_sparse.model.encoding import Pruner, cannot_compress, encode
+from hf_sparse.model.history import record_pruning
 from hf_sparse.model.host import hosted_parts
+from hf_sparse.model.masks import renew_masks
 from hf_sparse.model.selection import Selection, Target, select
 from hf_sparse.model.settings import Settings
 from hf_sparse.model.ties import compress_tied
 from hf_sparse.model.training import watch_training
 from hf_sparse.nn.functional import FUSED
+from hf_sparse.pruning.methods import MAGNITUDE
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -59,6 +62,10 @@ def compress_model(model: Model, config: Settings | None = None) -> Model:
         for _, part, host in parts:
             host.adopt(part, settings)
         watch_training(model)
+        if settings.prune and any(target.prune for target in selection.targets.values()):
+            record_pruning(model, MAGNITUDE, settings.prune)
+        else:
+            renew_masks(model)
     pruner.warn_of_unfit()
     growth.warn()
     warn_if_all_dense(model)
@@ -80,8 +87,7 @@ def _pass_over_unready(selection: Selection) -> None:
 
 
 def _pruned_matrix(name: str, target: Target, pruner: Pruner) -> torch.Tensor:
-    matrix = target.slot.arrangement.to_held(target.slot.weight.detach())
-    return pruner.prune(name, matrix, target.prune)
+    return pruner.prune_target(name, target.slot.weight.detach(), target)
 
 
 def _check_fit(name: str, target: Target, pruner: Pruner) -> None:

@@ -12,6 +12,7 @@ from hf_sparse.nn.slots import Slot, compressed_slots, weight_slots
 
 EMBEDDING, HEAD = "embedding", "output head"
 IGNORED, UNTARGETED = "in ignore", "not in targets"
+ROUTER = "router"
 
 _REASONS = "_hf_sparse_dense_because"
 

@@ -11,6 +11,7 @@ from hf_sparse.formats import (
     compress_quantized,
     try_compress,
 )
+from hf_sparse.model.selection import Target
 from hf_sparse.patterns import parse_sparsity
 from hf_sparse.pruning.magnitude import prune_by_magnitude
 
@@ -58,6 +59,16 @@ class Pruner:
 
     def __init__(self) -> None:
         self._unfit: dict[str, str] = {}
+
+    def prune_target(self, name: str, weight: torch.Tensor, target: Target) -> torch.Tensor:
+        """Returns the dense `weight` as a format holds it, pruned if `target` says so."""
+        to_held, stack = target.slot.arrangement.to_held, target.stack
+        if stack is None or target.prune is None or not target.slot.is_unknown:
+            return self.prune(name, to_held(weight), target.prune)
+        # These experts are held as their class has them, which need not be by their inputs.
+        pruned = weight.new_empty(weight.shape)
+        stack.as_matrices(pruned).copy_(self.prune(name, stack.as_matrices(weight), target.prune))
+        return to_held(pruned)
 
     def prune(self, name: str, matrix: torch.Tensor, sparsity: float | str | None) -> torch.Tensor:
         """`matrix` is [..., outputs, inputs], and each expert in it is pruned by itself."""

@@ -1,7 +1,7 @@
 """What the core needs to know from a library about that library's models."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -34,6 +34,14 @@ class Host(ABC):
         """The weights that hold a matrix for each expert, in classes that have no layer kind."""
         return {}
 
+    def names_in_files(self, model: Any) -> Mapping[str, Collection[str]]:
+        """The weights that each matrix in its dense files goes into, by the name in the files."""
+        return {}
+
+    def is_sliced(self, model: Any) -> bool:
+        """Whether this process holds only its own slices of the weights."""
+        return False
+
     @abstractmethod
     def prepare(self, model: Any) -> None:
         """Comes before a model is compressed or filled in place, and raises if it cannot be."""
@@ -41,6 +49,10 @@ class Host(ABC):
     @abstractmethod
     def adopt(self, model: Any, settings: Settings) -> None:
         """Comes after that, and makes the model tie and save as if it had been loaded so."""
+
+    @abstractmethod
+    def record_pruning(self, model: Any, method: str, sparsity: float | str) -> None:
+        """Notes how the model was just pruned, where a save will keep it."""
 
 
 class Hosted(NamedTuple):

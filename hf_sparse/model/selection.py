@@ -1,25 +1,24 @@
 """Decides which of a model's weights to compress."""
 
-import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
 from torch import nn
 
 from hf_sparse.errors import warn
 from hf_sparse.formats import AUTO, FORMATS
-from hf_sparse.matching import matching
-from hf_sparse.model.dense_reasons import EMBEDDING, HEAD, IGNORED, UNTARGETED, note_dense
+from hf_sparse.model.dense_reasons import EMBEDDING, HEAD, IGNORED, ROUTER, UNTARGETED, note_dense
 from hf_sparse.model.host import hosted_parts
+from hf_sparse.model.mixtures import expert_stacks, routers
+from hf_sparse.model.names import FileNames, Names, check_ignore, unmatched_text
 from hf_sparse.model.settings import Settings
 from hf_sparse.model.ties import tied_groups
 from hf_sparse.nn.slots import Slot, weight_slots
 from hf_sparse.nn.unknown import looks_like_a_router
+from hf_sparse.pruning.weights import Weight
 
 _TIED = "tied to another weight"
-_ROUTER = "router"
-_LAYER, _LINEAR = "layer with a weight to compress", "Linear or Conv1D layer"
-_PARAMETRIZED = re.compile(r"\.parametrizations(\.\w+)\.original\d*$")
+_LAYER = "layer with a weight to compress"
 
 
 class Target(NamedTuple):
@@ -29,6 +28,7 @@ class Target(NamedTuple):
     group: tuple[str, ...]  # These are the names that it is tied under, its own included.
     is_strict: bool = True  # Otherwise a weight that does not fit the format gets "auto".
     may_grow: bool = True  # Otherwise so does one that the format would make no smaller.
+    stack: Weight | None = None  # It says how the weight holds its experts, if it has any.
 
 
 class Selection(NamedTuple):
@@ -69,7 +69,8 @@ def unfit_weights(model: nn.Module, slots: Mapping[str, Slot]) -> dict[str, str]
     return reasons
 
 
-def select(model: nn.Module, settings: Settings) -> Selection:
+def select(model: nn.Module, settings: Settings, in_files: FileNames | None = None) -> Selection:
+    """Raises if the settings prune, and one of the patterns in `ignore` matches nothing."""
     slots, hosted = weight_slots(model), tuple(part.prefix for part in hosted_parts(model))
     groups, heads, unfit = tied_groups(model), heads_of(model), unfit_weights(model, slots)
     tables = {
@@ -78,9 +79,20 @@ def select(model: nn.Module, settings: Settings) -> Selection:
         if slot.is_table
         or (slot.is_unknown and key in groups and _is_tied(groups[key], slot, model))
     }
-    pruning = _patterns_for_others(slots, settings)
+    names, stacks, choosers = Names(model, in_files), expert_stacks(model), routers(model)
+    usual = {
+        key
+        for key, slot in slots.items()
+        if (slot.is_pruned_by_default or key in stacks)
+        and not (slot.is_embedding or slot.module in choosers)
+    }
+    asked_for: set[str] = set()
+    if settings.prune is not None:
+        check_ignore(names, settings.ignore, (key for key in slots if key in usual))
+        asked_for = named_apart(names, settings.targets, usual, slots)
     reasons = {
-        key: _why_not_asked(key, slot, key in tables, heads.get(slot.module), settings)
+        key: _why_not_asked(key, slot, key in tables, heads.get(slot.module), settings, names)
+        or (None if key in asked_for else _why_not_router(key, slot, key in tables, settings))
         or unfit.get(key)
         for key, slot in slots.items()
     }
@@ -94,18 +106,26 @@ def select(model: nn.Module, settings: Settings) -> Selection:
             reason = _TIED
         if reason is None:
             is_end = key in tables or slot.module in heads
-            is_prunable = not is_end and (
-                slot.is_pruned_by_default or bool(_matching(pruning, key, slot.module))
-            )
-            selection.targets[key] = _target(key, group, slots, is_prunable, settings)
+            is_prunable = not is_end and (key in usual or key in asked_for)
+            target = _target(key, group, slot, is_prunable, settings, names)
+            selection.targets[key] = target._replace(stack=stacks.get(key))
         elif settings.embeddings or not slot.is_embedding:
             selection.reasons[key] = reason
         if (reason == _TIED or (reason and not slot.is_replaceable)) and _is_named(key, settings):
             selection.warnings.append(f"{key.removesuffix('.weight')} stays dense: {reason}.")
 
-    chosen = {key: target.slot.module for key, target in selection.targets.items()}
-    selection.warnings.extend(unmatched_patterns(model, settings))
-    selection.warnings.extend(unmatched("overrides", settings.overrides, chosen, "target"))
+    layers = [key for key, slot in slots.items() if not slot.is_table]
+    layers += [
+        k
+        for k, s in slots.items()
+        if s.is_table and (settings.embeddings or _is_named(k, settings))
+    ]
+    selection.warnings.extend(unmatched(names, "targets", settings.targets or [], layers, _LAYER))
+    for pattern in names.idle(settings.ignore):
+        selection.warnings.append(unmatched_text(pattern, "ignore", _LAYER, layers))
+    selection.warnings.extend(
+        unmatched(names, "overrides", settings.overrides, selection.targets, "target")
+    )
     return selection
 
 
@@ -120,13 +140,13 @@ def format_for(overridden: Iterable[str], settings: Settings, is_pruned: bool) -
 def _target(
     key: str,
     group: tuple[str, ...],
-    slots: Mapping[str, Slot],
+    slot: Slot,
     is_prunable: bool,
     settings: Settings,
+    names: Names,
 ) -> Target:
-    slot = slots[key]
-    overridden = [p for k in group for p in _matching(settings.overrides, k, slots[k].module)]
-    is_targeted = settings.targets is None or _matching(settings.targets, key, slot.module)
+    overridden = [pattern for own in group for pattern in names.choosing(settings.overrides, own)]
+    is_targeted = settings.targets is None or names.choosing(settings.targets, key)
     prune = settings.prune if is_targeted and is_prunable else None
     # A format for many layers is chosen with the Linear ones in mind, and may not suit the rest.
     is_strict = not slot.runs_own_forward or key.removesuffix(".weight") in settings.overrides
@@ -134,21 +154,18 @@ def _target(
     return Target(slot, format, prune, group, is_strict, may_grow=is_strict)
 
 
-def _matching(patterns: Iterable[str], key: str, layer: object) -> list[str]:
-    """Under a parametrization such as weight_norm, a weight also has its layer's name."""
-    names = {key, _PARAMETRIZED.sub(r"\1", key)}
-    return [p for p in patterns if any(matching([p], name, layer) for name in names)]
+def named_apart(
+    names: Names, targets: Iterable[str] | None, usual: Iterable[str], keys: Iterable[str]
+) -> set[str]:
+    """Returns the weights chosen by a pattern that is meant for none of the `usual` ones.
 
-
-def _patterns_for_others(slots: Mapping[str, Slot], settings: Settings) -> list[str]:
-    """The targets that choose no layer which is pruned by default, and so are meant for others."""
-    usual = {k: s for k, s in slots.items() if s.is_pruned_by_default and not s.is_embedding}
-    patterns = settings.targets if settings.prune is not None else None
-    return [
-        pattern
-        for pattern in patterns or ()
-        if not any(matching([pattern], key, slot.module) for key, slot in usual.items())
-    ]
+    So "Linear" does not have a router pruned, and neither does "re:.*gate" where it also matches
+    gate_proj.
+    """
+    targets = list(targets or ())
+    broad = {pattern for key in usual for pattern in names.choosing(targets, key)}
+    apart = [pattern for pattern in targets if pattern not in broad]
+    return {key for key in keys if names.choosing(apart, key)}
 
 
 def _is_tied(group: tuple[str, ...], slot: Slot, model: nn.Module) -> bool:
@@ -167,20 +184,29 @@ def _is_named(key: str, settings: Settings) -> bool:
 
 
 def _why_not_asked(
-    key: str, slot: Slot, is_table: bool, gives_tokens: bool | None, settings: Settings
+    key: str,
+    slot: Slot,
+    is_table: bool,
+    gives_tokens: bool | None,
+    settings: Settings,
+    names: Names,
 ) -> str | None:
     is_named, targets = _is_named(key, settings), settings.targets
-    if _matching(settings.ignore, key, slot.module):
+    if names.is_ignored(settings.ignore, key):
         return IGNORED
     if is_table or gives_tokens is not None:
         # A classifier is small, and is what people replace or train.
         if not (is_named or (settings.embeddings and gives_tokens is not False)):
             return HEAD if gives_tokens is not None and not slot.is_table else EMBEDDING
-    elif not (is_named or targets is None or _matching(targets, key, slot.module)):
+    elif not (is_named or targets is None or names.choosing(targets, key)):
         return UNTARGETED
-    elif slot.is_unknown and looks_like_a_router(*slot) and not is_named:
-        return _ROUTER  # It is tiny, is read at every step, and is often trained.
     return None
+
+
+def _why_not_router(key: str, slot: Slot, is_table: bool, settings: Settings) -> str | None:
+    """A router of its own class is tiny, is read at every step, and is often trained."""
+    is_router = slot.is_unknown and not is_table and looks_like_a_router(*slot)
+    return ROUTER if is_router and not _is_named(key, settings) else None
 
 
 def _can_share(
@@ -194,37 +220,9 @@ def _can_share(
     return is_table and is_alike and not any(slot.is_transposed for slot in own)
 
 
-def unmatched_patterns(
-    model: nn.Module, settings: Settings, only_linear: bool = False
-) -> list[str]:
-    """A warning for each pattern in `targets` and `ignore` that can have no effect."""
-    slots, kind = weight_slots(model), _LINEAR if only_linear else _LAYER
-    layers = {
-        key: slot.module
-        for key, slot in slots.items()
-        if slot.is_linear or not (only_linear or slot.is_table)
-    }
-    tables = {key: slot.module for key, slot in slots.items() if slot.is_table}
-    every = {key: slot.module for key, slot in slots.items()}
-    asked = {
-        k: table for k, table in tables.items() if settings.embeddings or _is_named(k, settings)
-    }
-    return [
-        *unmatched("targets", settings.targets or [], layers | asked, kind),
-        # Ignoring an embedding may be needless, but has the effect that was meant.
-        *unmatched("ignore", settings.ignore, layers | every, kind),
-    ]
-
-
 def unmatched(
-    argument: str, patterns: Iterable[str], layers: Mapping[str, object], kind: str
+    names: Names, argument: str, patterns: Collection[str], weights: Collection[str], kind: str
 ) -> list[str]:
-    """`layers` goes by the weights' names."""
-    first = next(iter(layers), "").removesuffix(".weight")
-    example = f' Layers have names like "{first}".' if first else ""
-    return [
-        f"{pattern!r} in {argument} matches no {kind}.{example} "
-        'To match part of a name, write "re:.*part.*".'
-        for pattern in patterns
-        if not any(_matching([pattern], key, layer) for key, layer in layers.items())
-    ]
+    """Returns a warning for each pattern that chooses none of these weights."""
+    used = {pattern for key in weights for pattern in names.choosing(patterns, key)}
+    return [unmatched_text(p, argument, kind, weights) for p in patterns if p not in used]

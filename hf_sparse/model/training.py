@@ -96,6 +96,8 @@ def _check_first_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
 def _first_to_fill(model: nn.Module, held: set[int]) -> str | None:
     for name, slot in weight_slots(model).items():
         weight = slot.module._parameters.get(slot.attribute)
+        if not isinstance(weight, nn.Parameter):  # Such as the copy that `refine` fits.
+            continue
         if id(weight) in held and weight.requires_grad and not is_kept(slot) and is_pruned(slot):
             return name.removesuffix(".weight")
     return None

@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from hf_sparse.pruning.observers import Observer
 from hf_sparse.pruning.replay import replaced_forwards
-from hf_sparse.pruning.weights import Weight
+from hf_sparse.pruning.weights import Weight, each_matrix
 
 _PRODUCTS = {
     *(torch.matmul, torch.Tensor.matmul, torch.Tensor.__matmul__),
@@ -37,18 +37,21 @@ def one_expert_at_a_time(stacks: Iterable[Weight]) -> Iterator[None]:
 
 
 class ExpertObservers(TorchFunctionMode):
-    """Inside `with`, it gives each expert that gets a token an observer, in `by_name`."""
+    """Inside `with`, it gives each expert that gets a token an observer, in `by_name`.
+
+    A plain matrix of a module that is no linear layer, such as a router's, counts as one expert.
+    """
 
     def __init__(self, kind: type[Observer], stacks: Mapping[str, Weight]) -> None:
         super().__init__()
         self._kind = kind
         self.by_name: dict[str, list[Observer | None]] = {
-            name: [None] * stack.experts for name, stack in stacks.items()
+            name: [None] * (stack.experts or 1) for name, stack in stacks.items()
         }
         self._experts = {
             _place(matrix): (name, number)
             for name, stack in stacks.items()
-            for number, matrix in enumerate(stack.matrices)
+            for number, matrix in enumerate(each_matrix(stack.matrices))
         }
 
     def __torch_function__(

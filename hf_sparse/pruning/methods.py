@@ -1,5 +1,6 @@
 """Prunes a model's layers block by block. Each block sees what the pruned ones before it give."""
 
+import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -7,12 +8,15 @@ import torch
 from torch import nn
 
 from hf_sparse.patterns import Pattern
+from hf_sparse.pruning.calls import Call
 from hf_sparse.pruning.magnitude import prune_by_magnitude
 from hf_sparse.pruning.observers import HessianObserver, NormObserver, Observer
 from hf_sparse.pruning.refine import fit_block
-from hf_sparse.pruning.replay import Block, Call, Replay, running_order
-from hf_sparse.pruning.samples import Sample, check_tokens
+from hf_sparse.pruning.rehearsal import overflow_error, rehearse
+from hf_sparse.pruning.replay import Block, Replay
+from hf_sparse.pruning.samples import Sample
 from hf_sparse.pruning.sparsegpt import prune_by_sparsegpt
+from hf_sparse.pruning.unpacking import unpacked
 from hf_sparse.pruning.weights import Weight, each_matrix
 from hf_sparse.pruning.workbench import Workbench
 
@@ -36,8 +40,9 @@ def prune_uncalibrated(
 ) -> Iterator[Pruned]:
     """Yields each weight once it is pruned."""
     for name, weight in weights.items():
-        for matrix in each_matrix(weight.matrices):
-            matrix.copy_(prune_by_magnitude(matrix.to(device), pattern))
+        with unpacked(weight.module):
+            for matrix in each_matrix(weight.matrices):
+                matrix.copy_(prune_by_magnitude(matrix.to(device), pattern))
         yield Pruned(name)
 
 
@@ -52,25 +57,28 @@ def prune_calibrated(
     """Yields each weight once it is pruned. A layer that no sample reaches is left alone."""
     if not any(blocks.values()):  # There is nothing to prune, and perhaps nothing to run.
         return
-    for sample in samples:
-        check_tokens(model, sample)
-    order = running_order(model, list(blocks), samples[0])
-    while order and not blocks[order[-1]]:
-        order.pop()
+
+    @contextlib.contextmanager
+    def open_bench(block: Block) -> Iterator[Workbench]:
+        with unpacked(block.module), Workbench(block.module, blocks[block], device) as bench:
+            yield bench
+
+    order = rehearse(model, blocks, samples, open_bench, needs_gradients=method == REFINE)
     pruned, dense = Replay(model, samples), Replay(model, samples)
     for block in order:
         calls = pruned.calls(block)
         dense_calls = dense.calls(block) if method == REFINE else []
-        with Workbench(block.module, blocks[block], device) as bench:
-            targets = bench.outputs(dense_calls)
-            dense.finish(block, targets)
+        with open_bench(block) as bench:
+            wanted = bench.results(dense_calls)
+            dense.finish(block, wanted)
             del dense_calls
             done, diagonals = _prune_block(bench, calls, method, pattern)
             names = list(diagonals)
             if method == REFINE and names:
+                targets = [result.output for result in wanted]
                 fit_block(bench, names, calls, targets, pattern, diagonals)
             bench.commit(names)
-            pruned.finish(block, [] if block is order[-1] else bench.outputs(calls))
+            pruned.finish(block, [] if block is order[-1] else bench.results(calls))
         del calls
         yield from done
 
@@ -116,8 +124,5 @@ def _prune_matrix(
 
 def _finite(name: str, statistic: torch.Tensor) -> torch.Tensor:
     if not statistic.isfinite().all():
-        raise ValueError(
-            f"The inputs of {name} hold infinity or NaN. If the model is float16, load it as "
-            "bfloat16 or float32. The blocks before it are already pruned."
-        )
+        raise overflow_error(name, "The blocks before it are already pruned.")
     return statistic

@@ -11,8 +11,9 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import nn
 
+from hf_sparse.pruning.calls import Call, Result, Tables, map_tensors, tensors_in
 from hf_sparse.pruning.samples import Sample
-from hf_sparse.torch_internals import tree_leaves, tree_map_only
+from hf_sparse.torch_internals import tree_map_only
 
 
 class Block(NamedTuple):
@@ -21,17 +22,8 @@ class Block(NamedTuple):
     stack: str  # The name of the list that holds it.
 
 
-class Call(NamedTuple):
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-
-
 class _Reached(BaseException):
     """Not an Exception, which a model's own code might catch."""
-
-
-def tensors_in(tree: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
 def find_blocks(model: nn.Module) -> list[Block]:
@@ -56,11 +48,11 @@ def _has_parts(module: nn.Module) -> bool:
 
 
 class Replay:
-    """Holds, for each sample, the latest output of each stack of blocks."""
+    """Holds, for each sample, the latest output of each stack, and what each block wrote."""
 
     def __init__(self, model: nn.Module, samples: Sequence[Sample]) -> None:
         self._model, self._samples = model, samples
-        self._finished: list[Block] = []
+        self._writes: dict[Block, list[Tables]] = {}
         self._outputs: dict[str, Sequence[Any]] = {}
 
     def calls(self, block: Block) -> list[Call]:
@@ -71,56 +63,69 @@ class Replay:
             calls.append(Call(args, kwargs))
             raise _Reached
 
-        def stand_in(stack: str) -> Callable[..., Any]:
-            # A copy, since the model may add to a block's output in place.
-            return lambda *_, **__: _copied(self._outputs[stack][len(calls)])
+        def stand_in(done: Block) -> Callable[..., Any]:
+            def answer(*args: Any, **kwargs: Any) -> Any:
+                sample = len(calls)
+                result = Result(self._outputs[done.stack][sample], self._writes[done][sample])
+                # It is a copy, since the model may add to a block's output in place.
+                return Call(args, kwargs).answer_with(_copied(result))
 
-        forwards = {done.module: stand_in(done.stack) for done in self._finished}
+            return answer
+
+        forwards = {done.module: stand_in(done) for done in self._writes}
         with replaced_forwards({**forwards, block.module: stop}):
             for sample in self._samples:
                 if not _run(self._model, sample):
-                    raise ValueError(
-                        f"{block.name} runs for some calibration samples but not for others. "
-                        "Give every sample the same kinds of input."
-                    )
+                    raise uneven_samples(block)
         return calls
 
-    def finish(self, block: Block, outputs: Sequence[Any]) -> None:
-        self._finished.append(block)
-        self._outputs[block.stack] = outputs
+    def finish(self, block: Block, results: Sequence[Result]) -> None:
+        self._writes[block] = [result.writes for result in results]
+        self._outputs[block.stack] = [result.output for result in results]
 
 
-def running_order(model: nn.Module, blocks: Sequence[Block], sample: Sample) -> list[Block]:
-    """The blocks that `sample` reaches, in order. Raises if a replay would mislead any of them."""
-    seen: list[tuple[Block, Call, Any]] = []
+def uneven_samples(block: Block) -> ValueError:
+    return ValueError(
+        f"{block.name} runs for some calibration samples but not for others. Give every sample "
+        "the same kinds of input."
+    )
+
+
+def running_order(model: nn.Module, blocks: Sequence[Block], sample: Sample) -> dict[Block, Call]:
+    """Returns the blocks that `sample` reaches, in order, each with the call that a replay makes.
+
+    It raises if a replay would mislead any of them.
+    """
+    seen: list[tuple[Block, Call, Result]] = []
 
     def recorded(block: Block) -> Callable[..., Any]:
         forward = block.module.forward
 
         def record(*args: Any, **kwargs: Any) -> Any:
             call = _copied(Call(args, kwargs))
-            output = forward(*args, **kwargs)
-            seen.append((block, call, _copied(output)))
-            return output
+            result = Call(args, kwargs).result_of(forward)
+            seen.append((block, call, _copied(result)))
+            return result.output
 
         return record
 
     with replaced_forwards({block.module: recorded(block) for block in blocks}):
         _run(model, sample)
-    replay = Replay(model, [sample])
+    replay, replayed = Replay(model, [sample]), {}
     order = [block for block, _, _ in seen]
-    for block, call, output in seen:
-        if order.count(block) > 1 or not _same(replay.calls(block)[0], call):
+    for block, call, result in seen:
+        if order.count(block) > 1 or not _same(again := replay.calls(block)[0], call):
             raise ValueError(
                 f"{type(model).__name__} cannot be calibrated one block at a time: {block.name} "
                 'runs twice, or needs more than the block before it. Use the method "magnitude".'
             )
-        replay.finish(block, [output])
-    return order
+        replay.finish(block, [result])
+        replayed[block] = again
+    return replayed
 
 
 def _copied(tree: Any) -> Any:
-    return tree_map_only(torch.Tensor, torch.clone, tree)
+    return map_tensors(torch.clone, tree)
 
 
 def _same(first: Call, second: Call) -> bool:

@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from hf_sparse.nn.slots import Slot
+from hf_sparse.pruning.calls import Call, Result, map_tensors, tensors_in
 from hf_sparse.pruning.experts import ExpertObservers, SplitOnce, one_expert_at_a_time
 from hf_sparse.pruning.observers import Observer, first_input
-from hf_sparse.pruning.replay import Call, tensors_in
 from hf_sparse.pruning.weights import Weight
-from hf_sparse.torch_internals import tree_map_only, version_of
+from hf_sparse.torch_internals import version_of
 
 
 class Workbench:
@@ -28,8 +29,8 @@ class Workbench:
         self.block, self.weights = block, weights
         self._device = device
         self.originals = {name: weight.matrices for name, weight in weights.items()}
-        self._layers = {name: own.module for name, own in weights.items() if not own.experts}
-        self._stacks = {name: own for name, own in weights.items() if own.experts}
+        self._layers = {n: own.module for n, own in weights.items() if Slot(own.module).is_linear}
+        self._stacks = {name: own for name, own in weights.items() if name not in self._layers}
         tables: list[Any] = [t for m in block.modules() for t in (m._parameters, m._buffers)]
         self._tables = [(table, dict(table)) for table in tables]
 
@@ -51,19 +52,24 @@ class Workbench:
             dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype
             return tensor.detach().to(self._device, dtype, copy=True)
 
-        return tree_map_only(torch.Tensor, copy, tree)
+        return map_tensors(copy, tree)
 
     def run(self, call: Call) -> Any:
-        args, kwargs = self.load(call)
+        return self._result(call).output
+
+    def _result(self, call: Call) -> Result:
         stacks = self._stacks.values()
         trained = [own for own in stacks if own.tensor.requires_grad and own.tensor.dim() == 3]
         splitting = SplitOnce(trained) if trained else contextlib.nullcontext()
         with one_expert_at_a_time(stacks), splitting:
-            return self.block.forward(*args, **kwargs)
+            return self.load(call).result_of(self.block.forward)
+
+    def results(self, calls: Sequence[Call]) -> list[Result]:
+        """Returns each call's result, in the dtype and on the device of the hidden states."""
+        return [_like_inputs(self._result(call), call) for call in calls]
 
     def outputs(self, calls: Sequence[Call]) -> list[Any]:
-        """Returns each call's output, in the dtype and on the device of the hidden states."""
-        return [_like_inputs(self.run(call), call) for call in calls]
+        return [result.output for result in self.results(calls)]
 
     def observe(
         self, kind: type[Observer], calls: Sequence[Call]
@@ -82,7 +88,8 @@ class Workbench:
                 hooks.enter_context(experts)
             for call in calls if self.weights else ():
                 self.run(call)
-        found = experts.by_name | {name: [own[leader]] for name, leader in leaders.items()}
+        found = dict(experts.by_name)
+        found.update((name, [own[leader]]) for name, leader in leaders.items())
         # A stack whose products went unseen must not pass for one whose experts were all starved.
         groups = {
             n: n if w.experts or w.mixture is None else w.mixture for n, w in self.weights.items()
@@ -130,6 +137,4 @@ def _like_inputs(output: Any, call: Call) -> Any:
     hidden = next((tensor for tensor in tensors_in(call) if tensor.is_floating_point()), None)
     if hidden is None:
         return output
-    return tree_map_only(
-        torch.Tensor, lambda t: t.to(hidden if t.is_floating_point() else hidden.device), output
-    )
+    return map_tensors(lambda t: t.to(hidden if t.is_floating_point() else hidden.device), output)

@@ -14,7 +14,7 @@ from hf_sparse.patterns import parse_sparsity
 from hf_sparse.pruning.methods import METHODS
 from hf_sparse.pruning.observers import HessianObserver, matrix_of
 from hf_sparse.pruning.sparsegpt import prune_by_sparsegpt
-from tests.support.models import QUERY, build, load_compressed, prune_like
+from tests.support.models import QUERY, build, prune_like
 from tests.support.tensors import assert_same_bits
 
 CALIBRATED = METHODS[1:]
@@ -217,7 +217,7 @@ def test_one_block_at_a_time_is_widened_observed_and_run(monkeypatch):
         block.mlp.register_forward_hook(lambda mlp, *_: runs.append(mlp))
     prune(model, "sparsegpt", 0.5, batches())
     assert max(most) == (4, 1)  # Q, K and V share an observer, and so do the gate and up.
-    assert runs.count(model.model.layers[0].mlp) == 2 * 8 + 2
+    assert runs.count(model.model.layers[0].mlp) == 2 * 8 + 4  # Four runs are checks.
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -273,9 +273,7 @@ def test_bad_input_changes_nothing(arguments, error, message):
     assert_same_weights(model, build("llama"))
 
 
-def test_models_that_cannot_be_pruned(checkpoint):
-    with pytest.raises(ValueError, match="dequantize"):
-        prune(load_compressed(checkpoint()), "magnitude", 0.5)
+def test_models_that_cannot_be_pruned():
     with pytest.raises(ValueError, match="offloaded"):
         prune(build("llama").to("meta"), "magnitude", 0.5)
     config = tf.AlbertConfig(

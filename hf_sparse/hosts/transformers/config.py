@@ -15,13 +15,14 @@ class SparseConfig(Settings, QuantizationConfigMixin):
     """Pass as `quantization_config` to `from_pretrained` to compress a model while it loads.
 
     A pattern is a class name, a module's full name, or "re:" and a regular expression that
-    matches from the start of that name.
+    matches from the start of that name. The names in the model's files match too.
 
     Args:
         format: A format's name, or "auto" for the smallest that fits each weight.
         targets: Patterns for the layers to compress. By default Linear and Conv1D layers
             and fused experts, except the output head.
-        ignore: Patterns for layers to leave alone. Beats `targets` and `overrides`.
+        ignore: Patterns for layers, or whole blocks, to leave alone. Beats `targets` and
+            `overrides`. With `prune`, one that matches nothing is an error.
         overrides: Pattern to format, for single layers. The first match wins.
         embeddings: Also compress the embeddings and the output head.
         prune: A pattern, such as 0.5 or "2:4": prune each target by magnitude. This is lossy.

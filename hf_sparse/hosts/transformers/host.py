@@ -10,11 +10,15 @@ from transformers.core_model_loading import PrefixChange
 
 from hf_sparse.hosts.transformers import internals
 from hf_sparse.hosts.transformers.config import SparseConfig
+from hf_sparse.hosts.transformers.file_names import names_as_saved
+from hf_sparse.hosts.transformers.history import note_pruning
 from hf_sparse.hosts.transformers.other_experts import stacks_in
 from hf_sparse.hosts.transformers.quantizer import SparseQuantizer
+from hf_sparse.hosts.transformers.tensor_parallel import is_distributed
 from hf_sparse.hosts.transformers.ties import tie_payloads, untie
 from hf_sparse.hub.origin import origin_of, public_name
 from hf_sparse.model.host import Host, register_host
+from hf_sparse.model.names import FileNames
 from hf_sparse.model.settings import Settings
 from hf_sparse.nn.slots import compressed_slots, weight_slots
 from hf_sparse.pruning.weights import Weight
@@ -62,6 +66,12 @@ class TransformersHost(Host):
         )
         return {f"{name}.{stack.attribute}": stack for name, stack in stacks}
 
+    def names_in_files(self, model: PreTrainedModel) -> FileNames:
+        return names_as_saved(model)
+
+    def is_sliced(self, model: PreTrainedModel) -> bool:
+        return is_distributed(model)
+
     def prepare(self, model: PreTrainedModel) -> None:
         if not isinstance(getattr(model, "hf_quantizer", None), SparseQuantizer | None):
             raise ValueError("This model is quantized by another method. Start from the dense one.")
@@ -88,6 +98,11 @@ class TransformersHost(Host):
             table = get_model_conversion_mapping(model, add_legacy=False)
             internals.set_used_conversions(model, [c for c in table if type(c) is not PrefixChange])
         SparseQuantizer(config, pre_quantized=False).adopt(model, origin)
+
+    def record_pruning(self, model: PreTrainedModel, method: str, sparsity: float | str) -> None:
+        note_pruning(
+            model.config, method, sparsity, public_name(origin_of(str(model.name_or_path)))
+        )
 
 
 register_host(TransformersHost())

@@ -32,10 +32,16 @@ def without_converters(conversions: Conversions) -> Conversions:
 
 
 def route_keys(
-    model: PreTrainedModel, keys: Iterable[str], conversions: Conversions
+    model: PreTrainedModel,
+    keys: Iterable[str],
+    conversions: Conversions,
+    dense_names: Iterable[str] | None = None,
 ) -> dict[str, Route]:
-    """Takes the steps that loading takes, in its order, since some renamings have a memory."""
-    own, prefix = dict.fromkeys(model.state_dict(), True), model.base_model_prefix
+    """Takes the steps that loading takes, in its order, since some renamings have a memory.
+
+    A compressed model needs `dense_names`, since its state dict names payloads.
+    """
+    own, prefix = dict.fromkeys(dense_names or model.state_dict(), True), model.base_model_prefix
     renamings, converters = by_kind(copy.deepcopy(conversions))  # They remember being used.
     by_pattern = {pattern: entry for entry in converters for pattern in entry.source_patterns}
     routes = {}

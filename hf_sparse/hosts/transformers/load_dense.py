@@ -136,7 +136,7 @@ class CompressWeights(ConversionOps):
         if target.prune is not None and is_sharded(target.slot):
             why = "a rank cannot prune its own slice. Prune and save the model first."
             raise cannot_compress(name, why)
-        return self._pruner.prune(name, target.slot.arrangement.to_held(weight), target.prune)
+        return self._pruner.prune_target(name, weight, target)
 
     @staticmethod
     def _leave_dense(name: str, weight: Any, slots: list[Slot], reason: str) -> dict[str, Any]:

@@ -12,6 +12,7 @@ _STACKS = {
     "JetMoeParallelExperts": {"weight": False},
     "Llama4TextExperts": {"gate_up_proj": True, "down_proj": True},
     "LongcatFlashExperts": {"gate_up_proj": False, "down_proj": False},
+    "Step3p7Experts": {"gate_up_proj": False, "down_proj": False},
 }
 
 
@@ -19,8 +20,9 @@ def stacks_in(module: nn.Module) -> list[Weight]:
     """Returns the module's own stacks, if its class is one of those."""
     stacks = []
     for attribute, is_transposed in _STACKS.get(type(module).__name__, {}).items():
-        if (tensor := getattr(module, attribute, None)) is not None:
-            # DBRX joins its experts' rows in one matrix.
-            count = len(tensor) if tensor.dim() == 3 else vars(module)["moe_num_experts"]
+        shape: tuple[int, ...] = getattr(getattr(module, attribute, None), "shape", ())
+        # DBRX joins its experts' rows in one matrix.
+        count = shape[0] if len(shape) == 3 else getattr(module, "moe_num_experts", 0)
+        if shape and count:
             stacks.append(Weight(module, attribute, is_transposed, count, mixture=module))
     return stacks

@@ -29,6 +29,8 @@ from hf_sparse.hosts.transformers.dense_rules import (
     unusual_dtypes,
 )
 from hf_sparse.hosts.transformers.devices import check_device_map, place_payloads
+from hf_sparse.hosts.transformers.file_names import names_among
+from hf_sparse.hosts.transformers.history import keep_history, note_pruning
 from hf_sparse.hosts.transformers.key_mapping import (
     Conversions,
     ExactRenaming,
@@ -53,12 +55,16 @@ from hf_sparse.hosts.transformers.ties import differing_ties, restore_weights, s
 from hf_sparse.hub.origin import origin_of, public_name
 from hf_sparse.hub.upload import push_saved
 from hf_sparse.model.dense_reasons import note_dense, warn_if_all_dense, warn_if_not_fused
+from hf_sparse.model.masks import renew_masks
 from hf_sparse.model.memory import decoding_nbytes, estimated_nbytes
+from hf_sparse.model.names import FileNames
 from hf_sparse.model.old_state_dicts import accept_old_payloads
 from hf_sparse.model.selection import select
 from hf_sparse.model.settings import QUANT_METHOD, choose_matmul
+from hf_sparse.model.training import watch_zeros
 from hf_sparse.nn.functional import FUSED
 from hf_sparse.nn.slots import compressed_slots, weight_slots
+from hf_sparse.pruning.methods import MAGNITUDE
 
 # The tensors of the files that the model does not take all get this name, which is not reported.
 _SPARE = "hf_sparse.spare"
@@ -118,8 +124,10 @@ class SparseQuantizer(SavingQuantizer):
             # Transformers compares tied weights only after loading, when they would be compressed.
             is_tied = config.embeddings and files and model.all_tied_weights_keys
             untie(model, _differing_in(files, model) if is_tied else loading.options.untied)
-            selection = select(model, config)
+            selection = select(model, config, _names_in(files, model, config))
             selection.announce(model)
+            if config.prune and any(target.prune for target in selection.targets.values()):
+                note_pruning(model.config, MAGNITUDE, config.prune, config.base_model)
             loading.op = CompressWeights(self, model, selection.targets, config.matmul)
         elif config.manifest is None:
             raise CheckpointError(
@@ -272,6 +280,9 @@ class SparseQuantizer(SavingQuantizer):
                 "An offloaded model cannot be dequantized. Load it without offloading first."
             )
         restore_weights(model)
+        renew_masks(model)
+        watch_zeros(model)
+        keep_history(model.config)
         for slot in weight_slots(model).values():
             note_dense(slot, None)
         for part in submodels(model):
@@ -301,6 +312,15 @@ def _unpruned_in_files(loading: _Loading, conversions: Conversions) -> dict[str,
     tensors = open_dense(loading.files)
     routes = route_keys(loading.model, tensors, conversions)
     return {k: lazy.file for k, lazy in tensors.items() if pruned.isdisjoint(routes[k].targets)}
+
+
+def _names_in(files: list[str], model: PreTrainedModel, config: SparseConfig) -> FileNames | None:
+    """The headers are read only if there are patterns to match against them."""
+    has_patterns = config.targets or config.ignore or config.overrides
+    if not has_patterns or not files or not files[0].endswith(SUFFIX):
+        return None
+    tensors = open_dense(files)
+    return names_among(tensors, route_keys(model, tensors, get_model_conversion_mapping(model)))
 
 
 def _differing_in(files: list[str], model: PreTrainedModel) -> list[str]:
