@@ -5,6 +5,7 @@ import torch
 
 import hf_sparse
 from hf_sparse import SparseConfig, compress_model, prune
+from hf_sparse.formats import Quantized, compress_quantized
 from hf_sparse.nn.slots import compressed_slots
 from hf_sparse.pruning.methods import METHODS
 from tests.support.mixtures import build_mixture, windows
@@ -67,3 +68,16 @@ def test_the_command(saved_by, run, tmp_path):
     run("prune", tmp_path / "small", tmp_path / "out", *flags)
     prune(expected, "magnitude", "2:4", ignore="re:.*down_proj", progress=False)
     assert_same_values(hf_sparse.load(tmp_path / "out"), expected)
+
+
+def test_a_model_with_8_bit_codes_is_refused_before_anything_changes():
+    model = compress_model(build("llama"))
+    slot = compressed_slots(model)["model.layers.1.mlp.up_proj.weight"]
+    codes = torch.randint(-9, 9, slot.weight.shape, dtype=torch.int8)
+    scales = torch.ones(len(codes), 1, dtype=torch.bfloat16)
+    slot.replace(compress_quantized(Quantized(codes, scales, None, (1, 64)), "auto"))
+    with pytest.raises(ValueError, match="up_proj holds 8-bit codes.*dequantize"):
+        prune(model, "magnitude", 0.5, progress=False)
+    assert_same_bits(*(own.get_submodule(QUERY).weight + 0 for own in (model, build("llama"))))
+    prune(model, "wanda", 0.5, windows(1), ignore="re:.*1.mlp.up_proj", progress=False)
+    assert slot.stored.scaling is not None and torch.equal(slot.weight + 0, codes.bfloat16())
