@@ -62,10 +62,9 @@ def compress_model(model: Model, config: Settings | None = None) -> Model:
         for _, part, host in parts:
             host.adopt(part, settings)
         watch_training(model)
+        renew_masks(model)
         if settings.prune and any(target.prune for target in selection.targets.values()):
             record_pruning(model, MAGNITUDE, settings.prune)
-        else:
-            renew_masks(model)
     pruner.warn_of_unfit()
     growth.warn()
     warn_if_all_dense(model)

@@ -9,7 +9,6 @@ from typing import Any
 from torch import nn
 
 from hf_sparse.model.host import hosted_parts
-from hf_sparse.model.masks import renew_masks
 
 PRUNED_KEY = "hf_sparse_pruned"
 
@@ -27,4 +26,3 @@ def record_pruning(model: nn.Module, method: str, sparsity: float | str) -> None
     """Comes after a model was pruned in place. A plain module has no config to note it in."""
     for _, part, host in hosted_parts(model):
         host.record_pruning(part, method, sparsity)
-    renew_masks(model)

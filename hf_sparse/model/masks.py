@@ -46,6 +46,13 @@ def renew_masks(model: nn.Module) -> None:
             keeper.renew()
 
 
+def drop_masks(model: nn.Module) -> None:
+    """Leaves the weights free to change until `renew_masks`."""
+    for module in model.modules():
+        for keeper in vars(module).get(_KEEPERS, {}).values():
+            keeper.drop()
+
+
 class _Mask:
     """Where a weight is zero, in a bit for each value.
 
@@ -126,6 +133,10 @@ class _Keeper:
             zeros = None if parameter is None else pruned_zeros(slot)
             self.mask = None if zeros is None else _Mask(zeros)
         self._hook(parameter)
+
+    def drop(self) -> None:
+        self.mask = None
+        self._hook(None)
 
     def _hook(self, parameter: torch.Tensor | None) -> None:
         if self._hooked is not None:

@@ -13,6 +13,7 @@ from hf_sparse.model.history import record_pruning
 from hf_sparse.model.host import hosted_parts
 from hf_sparse.model.prune_plan import AS_ASKED, Plan, plan_pruning
 from hf_sparse.model.settings import Settings
+from hf_sparse.model.training import while_pruning
 from hf_sparse.nn.slots import compressed_slots
 from hf_sparse.patterns import Sparsity, parse_sparsity
 from hf_sparse.pruning.methods import (
@@ -114,6 +115,7 @@ def prune_as_planned(
     with contextlib.ExitStack() as modes:
         modes.enter_context(torch.inference_mode(False))
         modes.enter_context(evaluating(model))
+        modes.enter_context(while_pruning(model))
         for device_type in ("cpu", "cuda"):
             modes.enter_context(torch.autocast(device_type, enabled=False))
         done = dict(tqdm(steps, "Pruning", len(plan.layers), unit="layer", disable=not progress))

@@ -3,8 +3,10 @@
 The loss falls in both cases, so nothing else would show it.
 """
 
+import contextlib
 import functools
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -13,7 +15,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from hf_sparse.accelerate_internals import is_offloaded
 from hf_sparse.errors import warn
-from hf_sparse.model.masks import is_kept
+from hf_sparse.model.masks import drop_masks, is_kept, renew_masks
 from hf_sparse.model.zeros import is_pruned
 from hf_sparse.nn.marker import MARKER
 from hf_sparse.nn.module import CompressedModule
@@ -36,6 +38,19 @@ def watch_zeros(model: nn.Module) -> None:
     """Comes once a model is dense again. Whether it is pruned is only asked if it trains."""
     _DEQUANTIZED.add(model)
     _hook_optimizers()
+
+
+@contextlib.contextmanager
+def while_pruning(model: nn.Module) -> Iterator[None]:
+    """A pruning method may step the weights with an optimizer, and chooses their zeros itself."""
+    watched = [own for own in list(_DEQUANTIZED) if {*own.modules()} & {*model.modules()}]
+    _DEQUANTIZED.difference_update(watched)
+    drop_masks(model)
+    try:
+        yield
+    finally:
+        _DEQUANTIZED.update(watched)
+        renew_masks(model)
 
 
 def stop_watching(model: nn.Module) -> None:

@@ -118,12 +118,15 @@ def _pruned(adapted: Iterable[_Adapted]) -> list[_Adapted]:
     return [own for own in adapted if is_pruned(own.slot)]
 
 
-def _check_initialisation(config: object) -> None:
-    init = getattr(config, "init_lora_weights", None)
-    if isinstance(init, str) and init.lower().startswith(_REWRITING):
+def _rewrites_base(config: object) -> bool:
+    return str(getattr(config, "init_lora_weights", "")).lower().startswith(_REWRITING)
+
+
+def _check_initialisation(config: Any) -> None:
+    if _rewrites_base(config):
         raise ValueError(
-            f"init_lora_weights={init!r} rewrites the base weights, which fills their zeros. "
-            "Start from the pruned model, with the default init_lora_weights."
+            f"init_lora_weights={config.init_lora_weights!r} rewrites the base weights, which "
+            "fills their zeros. Start from the pruned model, with the default init_lora_weights."
         )
 
 
@@ -269,7 +272,10 @@ def _combine(combine: Callable[..., Any], tuner: Any, /, *args: Any, **kwargs: A
 
 def _merge(merge: Callable[..., Any], tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
     asked = _arguments(merge, tuner, *args, **kwargs).get("adapter_names")
-    filled = _pruned(own for own in _adapted(tuner.model) if _merges_unmasked(own, asked))
+    # Zeros under such an adapter are its own work: OLoRA empties a column for each rank.
+    rewriting = [name for name, config in tuner.peft_config.items() if _rewrites_base(config)]
+    adapted = (own for own in _adapted(tuner.model) if not any(map(own.has, rewriting)))
+    filled = _pruned(own for own in adapted if _merges_unmasked(own, asked))
     for own in filled:
         if any(map(own.masks, _to_merge(own, asked))):
             raise ValueError(

@@ -53,8 +53,9 @@ class MaskedLora(LoraVariant):
 
 
 def _product(layer: Any, x: torch.Tensor, down: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
-    zeros = _zeros_of(layer, layer.get_base_layer().weight)
-    update = (up @ down).to(x.dtype).masked_fill(zeros.T if layer.fan_in_fan_out else zeros, 0)
+    kept = _kept_of(layer, layer.get_base_layer().weight)
+    # On the CPU a product is several times as fast as `masked_fill`, which branches.
+    update = (up @ down).to(x.dtype) * (kept.T if layer.fan_in_fan_out else kept)
     return nn.functional.linear(x, update)
 
 
@@ -63,10 +64,10 @@ def _added(layer: Any, weight: torch.Tensor, update: torch.Tensor) -> torch.Tens
     weight = weight.detach().clone()  # A compressed one is decoded only here.
     total = (weight + update.to(weight.device)).to(weight.dtype)
     # A weight that cancels must not join the mask, or unmerging could not bring it back.
-    return total.masked_fill_(total == 0, _LEAST).masked_fill_(_zeros_of(layer, weight), 0)
+    return total.masked_fill_(total == 0, _LEAST).masked_fill_(~_kept_of(layer, weight), 0)
 
 
-def _zeros_of(layer: Any, weight: torch.Tensor) -> torch.Tensor:
+def _kept_of(layer: Any, weight: torch.Tensor) -> torch.Tensor:
     if weight.is_meta:
         raise RuntimeError(
             "A masked adapter reads its base layer's weight, which is offloaded. Keep the adapted "
@@ -77,4 +78,4 @@ def _zeros_of(layer: Any, weight: torch.Tensor) -> torch.Tensor:
             "Merging an unmasked adapter filled the zeros that this masked adapter goes by. Load "
             "the pruned model again, and merge masked adapters first."
         )
-    return weight == 0
+    return weight != 0
