@@ -158,5 +158,6 @@ def check_ignore(names: Names, ignore: Iterable[str], weights: Iterable[str]) ->
     for pattern in names.idle(ignore):
         raise ValueError(
             f"{unmatched_text(pattern, 'ignore', 'layer', weights)} Nothing was pruned, since the "
-            "layers that it is meant for would have been. Correct the pattern, or leave it out."
+            "layers that it is meant for would have been. Correct the pattern, or leave it out. "
+            "Norms and biases are never pruned, so they need none."
         )

@@ -13,7 +13,7 @@ from hf_sparse.model.history import record_pruning
 from hf_sparse.model.host import hosted_parts
 from hf_sparse.model.prune_plan import AS_ASKED, Plan, plan_pruning
 from hf_sparse.model.settings import Settings
-from hf_sparse.model.training import while_pruning
+from hf_sparse.model.training import watch_zeros, while_pruning
 from hf_sparse.nn.slots import compressed_slots
 from hf_sparse.patterns import Sparsity, parse_sparsity
 from hf_sparse.pruning.methods import (
@@ -129,11 +129,11 @@ def prune_as_planned(
         warn("nothing was pruned: no linear layer or expert in the model's blocks was chosen.")
     if pruned:
         for _, part, host in hosted_parts(model):
-            if compressed_slots(
-                part
-            ):  # Its quantizer's settings are saved, and say if it is lossy.
+            # Its quantizer's settings are saved, and say if it is lossy.
+            if compressed_slots(part):
                 host.adopt(part, Settings(prune=pattern.setting))
         record_pruning(model, method, pattern.setting)
+        watch_zeros(model)
     notes = {n: _note(done[n], own.experts) for n, own in plan.layers.items() if done.get(n)}
     return PruneReport(method, pattern.setting, pruned, skipped, notes)
 

@@ -25,7 +25,7 @@ from hf_sparse.nn.writing import was_assigned
 _WATCH = "_hf_sparse_watch"
 
 _MODELS: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
-_DEQUANTIZED: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
+_MAYBE_PRUNED: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
 _WARNED_OF: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
 _CHECKED: "weakref.WeakSet[torch.optim.Optimizer]" = weakref.WeakSet()
 
@@ -35,21 +35,21 @@ def watch_training(model: nn.Module) -> None:
 
 
 def watch_zeros(model: nn.Module) -> None:
-    """Comes once a model is dense again. Whether it is pruned is only asked if it trains."""
-    _DEQUANTIZED.add(model)
+    """Whether the model has pruned dense layers is only asked if it trains."""
+    _MAYBE_PRUNED.add(model)
     _hook_optimizers()
 
 
 @contextlib.contextmanager
 def while_pruning(model: nn.Module) -> Iterator[None]:
     """A pruning method may step the weights with an optimizer, and chooses their zeros itself."""
-    watched = [own for own in list(_DEQUANTIZED) if {*own.modules()} & {*model.modules()}]
-    _DEQUANTIZED.difference_update(watched)
+    watched = [own for own in list(_MAYBE_PRUNED) if {*own.modules()} & {*model.modules()}]
+    _MAYBE_PRUNED.difference_update(watched)
     drop_masks(model)
     try:
         yield
     finally:
-        _DEQUANTIZED.update(watched)
+        _MAYBE_PRUNED.update(watched)
         renew_masks(model)
 
 
@@ -98,9 +98,9 @@ def _check_first_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
             "model.dequantize() before making the optimizer. If they are meant to stay as they "
             "are, call requires_grad_(False) on them."
         )
-    for model in list(_DEQUANTIZED):
+    for model in list(_MAYBE_PRUNED):
         if name := _first_to_fill(model, held):
-            _DEQUANTIZED.discard(model)
+            _MAYBE_PRUNED.discard(model)
             warn(
                 f"this optimizer will fill the zeros of pruned layers, such as {name}, so the "
                 "model will not stay sparse. To keep them, call hf_sparse.keep_sparsity(model) "

@@ -282,3 +282,16 @@ def test_the_commands_stream_a_hub_dataset(on_the_hub, dense, text, run, write, 
     flags = ["--dataset-config", "en", "--text-column", "body", "--length", 16, "--json"]
     told = run("eval", dense, "--text", "me/data", *flags)
     assert json.loads(told.out)["windows"] == 2 and "the test split of me/data" in told.err
+
+
+@pytest.mark.parametrize("column", ["dialog", "text"])
+@pytest.mark.parametrize("is_named", [False, True])
+def test_a_string_of_json_is_a_chat_in_any_column_but_text(column, is_named, write):
+    quoted = json.dumps(CHAT).replace('"', '""')
+    found = read(write("a.csv", f'{column}\n"{quoted}"\n'), columns=[column] * is_named)
+    assert found == (json.dumps(CHAT) if column == "text" else CHAT_TEXT)
+
+
+@pytest.mark.parametrize("record", [CHAT, {"text": "", "messages": CHAT}])
+def test_chats_on_the_lines_of_a_json_file(record, write):
+    assert read(write("a.json", [record] * 2)).replace("<s>", "") == f"{CHAT_TEXT}\n\n{CHAT_TEXT}"

@@ -25,6 +25,13 @@ def is_chat(value: Any) -> bool:
     return value[0].keys() >= {"role", "content"} or value[0].keys() >= {"from", "value"}
 
 
+def is_chat_as_json(text: str) -> bool:
+    try:
+        return text.lstrip().startswith("[") and is_chat(json.loads(text))
+    except ValueError:
+        return False
+
+
 class ChatWriter:
     """`left_out` has the place of each part that was not text, such as an image."""
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from hf_sparse.cli.data.chats import ChatWriter
+from hf_sparse.cli.data.chats import ChatWriter, is_chat_as_json
 from hf_sparse.cli.data.records import CHAT_COLUMNS, Record, folded, is_null, text_columns
 from hf_sparse.cli.output import print_notes
 
@@ -42,12 +42,13 @@ class RecordText:
         if is_null(record):
             return None
         if not isinstance(record, dict):
-            return self._value_text(record, None, where)
+            return self._value_text(_cell(record, "", where), None, where)
         names = [n for n in text_columns(record, self.columns, where) if not is_null(record[n])]
         tools = next((value for name, value in record.items() if folded(name) == "tools"), None)
         if not self.columns:
             # A chat's record may have a number or an object under "text".
-            names = [n for n in names if isinstance(record[n], (str, list))][:1] or names[:1]
+            usable = [n for n in names if isinstance(record[n], (str, list)) and record[n]]
+            names = usable[:1] or names[:1]
         texts = [self._value_text(_cell(record[n], n, where), tools, where) for n in names]
         return _SEPARATOR.join(filter(None, texts)) if texts else None
 
@@ -68,7 +69,9 @@ class RecordText:
 def _cell(value: Any, column: str, where: str) -> Any:
     """A CSV file can hold a chat only as a string of JSON."""
     is_encoded = isinstance(value, str) and re.match(r"\s*\[\s*[{\]]", value)
-    if not is_encoded or folded(column) not in CHAT_COLUMNS:
+    if not is_encoded or folded(column) == "text":
+        return value
+    if folded(column) not in CHAT_COLUMNS and not is_chat_as_json(value):
         return value
     try:
         return json.loads(value)

@@ -7,6 +7,7 @@ from collections.abc import Generator, Iterable, Iterator
 from pathlib import Path
 
 from hf_sparse.cli.data import tables
+from hf_sparse.cli.data.chats import is_chat_as_json
 from hf_sparse.cli.data.records import Record, is_json_object, json_document, json_lines
 from hf_sparse.cli.data.selection import (
     BINARY_TABLES,
@@ -51,7 +52,7 @@ def _data(path: Path, selection: Selection) -> Data:
         return (), None
     if is_json_object(first):
         return (), json_lines(path, lines)
-    if suffix == ".json" and first.lstrip().startswith(("[", "{")):
+    if suffix == ".json" and first.lstrip().startswith(("[", "{")) and not is_chat_as_json(first):
         return (), json_document(path, lines)
     if suffix in JSON_SUFFIXES:
         return (), json_lines(path, lines)

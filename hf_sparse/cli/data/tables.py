@@ -144,7 +144,7 @@ def _records(rows: Any, where: str, selection: Selection, is_csv: bool = False) 
             if number == 1:
                 names = names or list(row)
                 used = _used_columns(names, where, selection, is_csv)
-            is_alone = len(names) == 1 and folded(used[0]) not in CHAT_COLUMNS
+            is_alone = len(names) == 1 and folded(used[0]) not in ("text", *CHAT_COLUMNS)
             value = row[used[0]] if is_alone and not selection.columns else row
             yield Record(f"{where}, record {number}", value)
 

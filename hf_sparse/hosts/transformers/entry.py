@@ -24,7 +24,9 @@ from hf_sparse.hosts.transformers.config_limits import check_counts
 from hf_sparse.hosts.transformers.load import load_checkpoint
 from hf_sparse.hosts.transformers.pretrained import location_of, open_checkpoint
 from hf_sparse.interop.recognition import FOREIGN_KEYS, recognise
+from hf_sparse.model.history import PRUNED_KEY
 from hf_sparse.model.settings import CONFIG_KEY, ours_among, why_unheeded
+from hf_sparse.model.training import watch_zeros
 from hf_sparse.patches import wrap_class_method, wrap_method
 
 
@@ -55,10 +57,18 @@ def _from_pretrained(
         if asked and location and not args and _is_foreign(location, kwargs):
             return _load_foreign(cls, location, kwargs)
         if not kwargs.get("ignore_mismatched_sizes"):
-            return load(cls, name, *args, **kwargs)
+            return _watched(load(cls, name, *args, **kwargs))
         model, info = load(cls, name, *args, **kwargs | {"output_loading_info": True})
     _check_read_as_ours(model, info["unexpected_keys"], name)
-    return (model, info) if kwargs.get("output_loading_info") else model
+    return _watched((model, info) if kwargs.get("output_loading_info") else model)
+
+
+def _watched(loaded: Any) -> Any:
+    """A run that resumes from a pruned model's dense files must be told of `keep_sparsity` too."""
+    model = loaded[0] if isinstance(loaded, tuple) else loaded
+    if getattr(getattr(model, "config", None), PRUNED_KEY, None):
+        watch_zeros(model)
+    return loaded
 
 
 def _with_saved_settings(given: Any, location: Location) -> PreTrainedConfig | None:
