@@ -335,3 +335,13 @@ def test_perplexity_is_the_exponent_of_the_mean_loss():
 def test_sound_in_float32_calibrates_a_bf16_model():
     inputs = {"input_features": torch.randn(2, 8, 16), "decoder_input_ids": batches(1)[0]}
     assert len(prune(build("whisper"), "wanda", "2:4", [inputs]).pruned) == 16
+
+
+@pytest.mark.parametrize("is_reloaded", [False, True])
+def test_training_a_pruned_dense_model_warns(is_reloaded, tmp_path):
+    prune(model := build("llama"), "magnitude", "2:4")
+    if is_reloaded:
+        model.save_pretrained(tmp_path)
+        model = type(model).from_pretrained(tmp_path)
+    with pytest.warns(SparseWarning, match="will fill the zeros"):
+        torch.optim.SGD(model.parameters()).step()
