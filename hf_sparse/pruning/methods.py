@@ -8,17 +8,15 @@ import torch
 from torch import nn
 
 from hf_sparse.patterns import Pattern
-from hf_sparse.pruning.admm import prune_by_admm
 from hf_sparse.pruning.calls import Call
 from hf_sparse.pruning.magnitude import prune_by_magnitude
-from hf_sparse.pruning.observers import HessianObserver, NormObserver
-from hf_sparse.pruning.refine import fit_block, shuffled, token_scales
+from hf_sparse.pruning.observers import HessianObserver, NormObserver, Observer
+from hf_sparse.pruning.refine import fit_block
 from hf_sparse.pruning.rehearsal import overflow_error, rehearse
 from hf_sparse.pruning.replay import Block, Replay
 from hf_sparse.pruning.samples import Sample
 from hf_sparse.pruning.sparsegpt import prune_by_sparsegpt
 from hf_sparse.pruning.unpacking import unpacked
-from hf_sparse.pruning.variations import variations_of
 from hf_sparse.pruning.weights import Weight, each_matrix
 from hf_sparse.pruning.workbench import Workbench
 
@@ -66,59 +64,62 @@ def prune_calibrated(
             yield bench
 
     order = rehearse(model, blocks, samples, open_bench, needs_gradients=method == REFINE)
-    variations = variations_of(model, samples) if method == REFINE else []
-    pruned, dense = (Replay(model, [*samples, *variations]) for _ in range(2))
-    for number, block in enumerate(order):
+    pruned, dense = Replay(model, samples), Replay(model, samples)
+    for block in order:
         calls = pruned.calls(block)
         dense_calls = dense.calls(block) if method == REFINE else []
         with open_bench(block) as bench:
-            wanted, results = bench.results(dense_calls), None
+            wanted = bench.results(dense_calls)
             dense.finish(block, wanted)
             del dense_calls
-            targets = [result.output for result in wanted]
-            scales = list(map(token_scales, targets[: len(samples)]))
-            done = _prune_block(bench, calls[: len(samples)], scales, method, pattern)
-            names = [own.name for own in done]
+            done, diagonals = _prune_block(bench, calls, method, pattern)
+            names = list(diagonals)
             if method == REFINE and names:
-                steps = shuffled(len(calls), passes=1 if variations else 2, seed=number)
-                results = fit_block(bench, names, calls, targets, steps)
+                targets = [result.output for result in wanted]
+                fit_block(bench, names, calls, targets, pattern, diagonals)
             bench.commit(names)
-            pruned.finish(block, [] if block is order[-1] else results or bench.results(calls))
+            pruned.finish(block, [] if block is order[-1] else bench.results(calls))
         del calls
         yield from done
 
 
 def _prune_block(
-    bench: Workbench,
-    calls: Sequence[Call],
-    scales: Sequence[torch.Tensor],
-    method: str,
-    pattern: Pattern,
-) -> list[Pruned]:
-    """Prunes the working weights that the calls reach."""
-    done = []
+    bench: Workbench, calls: Sequence[Call], method: str, pattern: Pattern
+) -> tuple[list[Pruned], dict[str, torch.Tensor]]:
+    """Prunes the working weights that the calls reach, and also returns their Hessians' diagonals.
+
+    A diagonal is [inputs] or [experts, inputs], and is all zeros for an expert that was starved.
+    """
+    done, diagonals = [], {}
     kind = NormObserver if method == WANDA else HessianObserver
-    for name, observers in bench.observe(kind, calls, scales).items():
+    for name, observers in bench.observe(kind, calls).items():
         weight, starved = bench.weights[name], []
         fewest = 1 if weight.mixture is None else FEWEST_TOKENS
         matrices = each_matrix(weight.matrices)
+        diagonal = matrices[0].new_zeros(len(matrices), matrices[0].shape[1])
         for number, (matrix, observer) in enumerate(zip(matrices, observers, strict=True)):
             if observer is None or observer.tokens < fewest:
                 matrix.copy_(prune_by_magnitude(matrix, pattern))
                 starved.append(number)
-            elif isinstance(observer, HessianObserver):
-                solve = prune_by_admm if method == REFINE else prune_by_sparsegpt
-                matrix.copy_(solve(matrix, _finite(name, observer.hessian), pattern))
-            elif isinstance(observer, NormObserver):
-                _prune_by_wanda(matrix, _finite(name, observer.squared_norms), pattern)
+            else:
+                diagonal[number] = _prune_matrix(name, matrix, observer, pattern)
+        diagonals[name] = diagonal if weight.experts else diagonal[0]
         done.append(Pruned(name, tuple(starved)))
-    return done
+    return done, diagonals
 
 
-def _prune_by_wanda(matrix: torch.Tensor, squared_norms: torch.Tensor, pattern: Pattern) -> None:
-    """A score is a magnitude times its input's norm, row by row (Sun et al., 2023)."""
-    scores = matrix.abs() * squared_norms.sqrt()
+def _prune_matrix(
+    name: str, matrix: torch.Tensor, observer: Observer, pattern: Pattern
+) -> torch.Tensor:
+    """Prunes in place by the method that `observer` serves, and returns the Hessian's diagonal."""
+    if isinstance(observer, HessianObserver):
+        matrix.copy_(prune_by_sparsegpt(matrix, _finite(name, observer.hessian), pattern))
+        return observer.hessian.diagonal()
+    assert isinstance(observer, NormObserver)
+    # This is Wanda (Sun et al., 2023): a score is a magnitude times its input's norm, row by row.
+    scores = matrix.abs() * _finite(name, observer.squared_norms).sqrt()
     matrix.masked_fill_(~pattern.mask(scores, by_row=True), 0)
+    return observer.squared_norms
 
 
 def _finite(name: str, statistic: torch.Tensor) -> torch.Tensor:

@@ -4,18 +4,19 @@ The block gets the pruned model's inputs, so it also makes up for the errors of 
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
-from hf_sparse.pruning.calls import Call, Result, tensors_in
-from hf_sparse.pruning.workbench import Workbench, like_inputs
+from hf_sparse.patterns import Pattern
+from hf_sparse.pruning.replay import Call, tensors_in
+from hf_sparse.pruning.workbench import Workbench
 
-_RATE = 1.0
+_PASSES = 2
+_RATE = 1.5
 _WARM_UP_STEPS = 4
 _JUDGING_SAMPLES = 2
-_MOST_SCALE = 32  # One token whose output is nearly zero must not outweigh all the others.
 
 
 def fit_block(
@@ -23,38 +24,34 @@ def fit_block(
     names: Sequence[str],
     calls: Sequence[Call],
     targets: Sequence[Any],
-    order: Sequence[int],
-) -> list[Result] | None:
-    """Changes the nonzeros of the named weights, with a step for each sample number in `order`.
+    pattern: Pattern,
+    diagonals: Mapping[str, torch.Tensor],
+) -> None:
+    """Changes only the nonzeros of the named layers, and only if that lowers the error.
 
-    Returns what each call gave just before its last step, or None if the fit raised the error and
-    was dropped. Those results have the errors that new text will have, which the next block must
-    learn to undo. After the fit, the same calls would have only half as much.
+    `diagonals` has each Hessian's diagonal, as [inputs] or [experts, inputs]. It is all zeros for
+    an expert that got too few tokens, and was pruned by magnitude.
     """
 
-    def error(result: Result, sample: int) -> torch.Tensor:
-        return _relative_error(result.output, bench.load(targets[sample]))
+    def error(sample: int) -> torch.Tensor:
+        return _relative_error(bench.run(calls[sample]), bench.load(targets[sample]))
 
     def judged_error() -> float:
-        judges = enumerate(calls[:_JUDGING_SAMPLES])
-        return float(sum(error(bench.result(call), sample) for sample, call in judges))
+        return float(sum(map(error, range(min(_JUDGING_SAMPLES, len(calls))))))
 
     weights: list[Any] = [bench.weights[name].tensor for name in names]
     start, error_before = [weight.clone() for weight in weights], judged_error()
     groups = [{"params": [bench.weights[name].tensor], "lr": _rate(bench, name)} for name in names]
     optimizer = torch.optim.Adam(groups, betas=(0.9, 0.99), eps=1e-12, fused=True)
+    order = _shuffled(len(calls))
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda step: min(1, (step + 1) / _WARM_UP_STEPS) * (1 - step / len(order))
     )
     for weight, own_start in zip(weights, start, strict=True):
         weight.requires_grad_().register_hook(own_start.ne(0).mul)  # Zeros get no gradient.
-    results = {}
     for sample in order:
         with torch.enable_grad():
-            result = bench.result(calls[sample])
-            if (loss := error(result, sample)).requires_grad:  # It may reach no chosen expert.
-                loss.backward()
-        results[sample] = like_inputs(result, calls[sample])
+            error(sample).backward()
         optimizer.step()
         optimizer.zero_grad()
         schedule.step()
@@ -64,7 +61,6 @@ def fit_block(
         weight.requires_grad_(False)
         if not improved:
             weight.copy_(own_start)
-    return [results[sample] for sample in range(len(calls))] if improved else None
 
 
 def _rate(bench: Workbench, name: str) -> float:
@@ -74,17 +70,10 @@ def _rate(bench: Workbench, name: str) -> float:
     return _RATE * float(damage) / math.sqrt(pruned.shape[-1])
 
 
-def shuffled(samples: int, passes: int, seed: int) -> list[int]:
-    generator = torch.Generator().manual_seed(seed)
-    orders = [torch.randperm(samples, generator=generator, device="cpu") for _ in range(passes)]
-    return torch.cat(orders).tolist()
-
-
-def token_scales(target: Any) -> torch.Tensor:
-    """Returns factors for the layers' inputs that make each token count as it does in the fit."""
-    sizes = torch.linalg.vector_norm(tensors_in(target)[0].float(), dim=-1)
-    scales = (sizes.median() / sizes).nan_to_num(nan=1, posinf=1)
-    return scales.clamp(1 / _MOST_SCALE**2, _MOST_SCALE)
+def _shuffled(samples: int) -> list[int]:
+    generator = torch.Generator().manual_seed(0)
+    passes = [torch.randperm(samples, generator=generator, device="cpu") for _ in range(_PASSES)]
+    return torch.cat(passes).tolist()
 
 
 def _relative_error(output: Any, target: Any) -> torch.Tensor:

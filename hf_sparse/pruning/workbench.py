@@ -55,9 +55,9 @@ class Workbench:
         return map_tensors(copy, tree)
 
     def run(self, call: Call) -> Any:
-        return self.result(call).output
+        return self._result(call).output
 
-    def result(self, call: Call) -> Result:
+    def _result(self, call: Call) -> Result:
         stacks = self._stacks.values()
         trained = [own for own in stacks if own.tensor.requires_grad and own.tensor.dim() == 3]
         splitting = SplitOnce(trained) if trained else contextlib.nullcontext()
@@ -66,15 +66,17 @@ class Workbench:
 
     def results(self, calls: Sequence[Call]) -> list[Result]:
         """Returns each call's result, in the dtype and on the device of the hidden states."""
-        return [like_inputs(self.result(call), call) for call in calls]
+        return [_like_inputs(self._result(call), call) for call in calls]
+
+    def outputs(self, calls: Sequence[Call]) -> list[Any]:
+        return [result.output for result in self.results(calls)]
 
     def observe(
-        self, kind: type[Observer], calls: Sequence[Call], scales: Sequence[torch.Tensor] = ()
+        self, kind: type[Observer], calls: Sequence[Call]
     ) -> dict[str, list[Observer | None]]:
         """Runs the calls, and returns an observer for each matrix of the weights that they reach.
 
         An expert counts as reached if any in its mixture is. One that got no token may have None.
-        `scales` has a factor for each token of each call, if they are not to count alike.
         """
         leaders = self._first_with_same_input(calls[0])
         own = {name: kind(self._layers[name]) for name in set(leaders.values())}
@@ -84,9 +86,7 @@ class Workbench:
                 hooks.enter_context(observer)
             if self._stacks:
                 hooks.enter_context(experts)
-            for number, call in enumerate(calls if self.weights else ()):
-                for observer in own.values() if scales else ():
-                    observer.token_scales = self.load(scales[number])
+            for call in calls if self.weights else ():
                 self.run(call)
         found = dict(experts.by_name)
         found.update((name, [own[leader]]) for name, leader in leaders.items())
@@ -133,9 +133,7 @@ class Workbench:
             self.weights[name].matrices.copy_(matrix)
 
 
-def like_inputs(output: Any, call: Call) -> Any:
-    """Returns it detached, in the dtype and on the device of the call's hidden states."""
-    output = map_tensors(torch.Tensor.detach, output)
+def _like_inputs(output: Any, call: Call) -> Any:
     hidden = next((tensor for tensor in tensors_in(call) if tensor.is_floating_point()), None)
     if hidden is None:
         return output
