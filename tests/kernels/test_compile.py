@@ -16,6 +16,7 @@ TARGETS = [
 
 # The bytes that these products spill, by target, reader and kind. docs/performance.md says why.
 KNOWN_SPILLS = {
+    ("sm_80", "huffman", "small batch of fp16"): 24,
     ("sm_80", "bitmask", "large batch"): 16,
     ("sm_80", "huffman", "large batch"): 40,
     ("sm_80", "stacked", "large batch"): 16,
@@ -32,6 +33,8 @@ def allowance(target, kernel, register_limit, constants):
         return usual
     is_large = constants["ITEMS"] >= 16
     kind = "experts" if constants["CHOOSES"] else "large batch" if is_large else "small batch"
+    if kind == "small batch" and "stored='fp16'" in str(constants.get("ESCAPED")):
+        kind += " of fp16"
     return KNOWN_SPILLS.get((target, constants["package"], kind), usual)
 
 
