@@ -72,11 +72,11 @@ def prune_calibrated(
             wanted = bench.results(dense_calls)
             dense.finish(block, wanted)
             del dense_calls
-            done, diagonals = _prune_block(bench, calls, method, pattern)
-            names = list(diagonals)
+            done = _prune_block(bench, calls, method, pattern)
+            names = [own.name for own in done]
             if method == REFINE and names:
                 targets = [result.output for result in wanted]
-                fit_block(bench, names, calls, targets, pattern, diagonals)
+                fit_block(bench, names, calls, targets)
             bench.commit(names)
             pruned.finish(block, [] if block is order[-1] else bench.results(calls))
         del calls
@@ -85,41 +85,33 @@ def prune_calibrated(
 
 def _prune_block(
     bench: Workbench, calls: Sequence[Call], method: str, pattern: Pattern
-) -> tuple[list[Pruned], dict[str, torch.Tensor]]:
-    """Prunes the working weights that the calls reach, and also returns their Hessians' diagonals.
-
-    A diagonal is [inputs] or [experts, inputs], and is all zeros for an expert that was starved.
-    """
-    done, diagonals = [], {}
+) -> list[Pruned]:
+    """Prunes the working weights that the calls reach."""
+    done = []
     kind = NormObserver if method == WANDA else HessianObserver
     for name, observers in bench.observe(kind, calls).items():
         weight, starved = bench.weights[name], []
         fewest = 1 if weight.mixture is None else FEWEST_TOKENS
         matrices = each_matrix(weight.matrices)
-        diagonal = matrices[0].new_zeros(len(matrices), matrices[0].shape[1])
         for number, (matrix, observer) in enumerate(zip(matrices, observers, strict=True)):
             if observer is None or observer.tokens < fewest:
                 matrix.copy_(prune_by_magnitude(matrix, pattern))
                 starved.append(number)
             else:
-                diagonal[number] = _prune_matrix(name, matrix, observer, pattern)
-        diagonals[name] = diagonal if weight.experts else diagonal[0]
+                _prune_matrix(name, matrix, observer, pattern)
         done.append(Pruned(name, tuple(starved)))
-    return done, diagonals
+    return done
 
 
-def _prune_matrix(
-    name: str, matrix: torch.Tensor, observer: Observer, pattern: Pattern
-) -> torch.Tensor:
-    """Prunes in place by the method that `observer` serves, and returns the Hessian's diagonal."""
+def _prune_matrix(name: str, matrix: torch.Tensor, observer: Observer, pattern: Pattern) -> None:
+    """Prunes in place by the method that `observer` serves."""
     if isinstance(observer, HessianObserver):
         matrix.copy_(prune_by_sparsegpt(matrix, _finite(name, observer.hessian), pattern))
-        return observer.hessian.diagonal()
+        return
     assert isinstance(observer, NormObserver)
     # This is Wanda (Sun et al., 2023): a score is a magnitude times its input's norm, row by row.
     scores = matrix.abs() * _finite(name, observer.squared_norms).sqrt()
     matrix.masked_fill_(~pattern.mask(scores, by_row=True), 0)
-    return observer.squared_norms
 
 
 def _finite(name: str, statistic: torch.Tensor) -> torch.Tensor:

@@ -4,13 +4,12 @@ The block gets the pruned model's inputs, so it also makes up for the errors of 
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from hf_sparse.patterns import Pattern
-from hf_sparse.pruning.replay import Call, tensors_in
+from hf_sparse.pruning.calls import Call, tensors_in
 from hf_sparse.pruning.workbench import Workbench
 
 _PASSES = 2
@@ -20,18 +19,9 @@ _JUDGING_SAMPLES = 2
 
 
 def fit_block(
-    bench: Workbench,
-    names: Sequence[str],
-    calls: Sequence[Call],
-    targets: Sequence[Any],
-    pattern: Pattern,
-    diagonals: Mapping[str, torch.Tensor],
+    bench: Workbench, names: Sequence[str], calls: Sequence[Call], targets: Sequence[Any]
 ) -> None:
-    """Changes only the nonzeros of the named layers, and only if that lowers the error.
-
-    `diagonals` has each Hessian's diagonal, as [inputs] or [experts, inputs]. It is all zeros for
-    an expert that got too few tokens, and was pruned by magnitude.
-    """
+    """Changes only the nonzeros of the named layers, and only if that lowers the error."""
 
     def error(sample: int) -> torch.Tensor:
         return _relative_error(bench.run(calls[sample]), bench.load(targets[sample]))

@@ -68,9 +68,6 @@ class Workbench:
         """Returns each call's result, in the dtype and on the device of the hidden states."""
         return [_like_inputs(self._result(call), call) for call in calls]
 
-    def outputs(self, calls: Sequence[Call]) -> list[Any]:
-        return [result.output for result in self.results(calls)]
-
     def observe(
         self, kind: type[Observer], calls: Sequence[Call]
     ) -> dict[str, list[Observer | None]]:
